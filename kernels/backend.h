@@ -1,0 +1,142 @@
+// The one interface between the model and a device.
+//
+// A back end has one stream. Ops and copies only enqueue on it, in order: they do not allocate
+// device memory, wait or read back, so a step can be captured as a graph. Whatever can be refused
+// is refused by Prepare, Allocate or LoadWeight; a device failure after that aborts the process.
+//
+// One thread at a time may call a back end. It must outlive its buffers, events and graphs, and
+// they must outlive the work enqueued on them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/ops.h"
+#include "kernels/tensor.h"
+
+namespace baton {
+
+// Owns uninitialised memory, aligned to 256 bytes.
+using Buffer = std::unique_ptr<void, std::function<void(void*)>>;
+
+struct DeviceInfo {
+  std::string name;  // For logs, such as "NVIDIA H100 80GB HBM3" or "CPU (AVX2, 8 threads)".
+  // Whether device memory is the host's. Launches are then free, and padding a batch is not.
+  bool is_host = false;
+};
+
+struct MemoryInfo {
+  size_t total_bytes = 0;
+  size_t free_bytes = 0;
+  // All that this process holds on the device, the runtime's own memory included.
+  size_t used_bytes = 0;
+};
+
+// The shapes that a back end's ops will be given.
+struct OpShapes {
+  // The 16-bit type that weights and activations have on a GPU. The CPU computes in float, and
+  // keeps each weight in the type that it came in.
+  DType dtype = DType::kBF16;
+  int num_heads = 0;
+  int num_kv_heads = 0;
+  int head_dim = 0;
+  int max_num_tokens = 0;
+  int max_num_seqs = 0;
+};
+
+// Rows of a weight in host memory, at any alignment; usually a range of a mapped file.
+struct WeightPart {
+  // If null, the part is filled with small random values that depend on `random_seed`.
+  const void* data = nullptr;
+  DType dtype = DType::kF32;
+  int rows = 0;
+  // Elements from one row, and from one column, to the next. These express a shard's slice and a
+  // transposed tensor.
+  int64_t row_stride = 0;
+  int64_t col_stride = 1;
+  uint64_t random_seed = 0;
+};
+
+// The standard deviation of a random part.
+inline constexpr float kRandomWeightStddev = 0.02F;
+
+// A weight is its parts stacked, such as the query, key and value projections.
+struct WeightSource {
+  std::vector<WeightPart> parts;
+  int cols = 0;
+  // The first half of the rows gates the second; see LinearArgs.
+  bool gated = false;
+};
+
+struct LoadedWeight {
+  Weight weight;
+  Buffer storage;
+  size_t size_bytes = 0;
+};
+
+// A point in the stream.
+class Event {
+ public:
+  virtual ~Event() = default;
+  // Moves the point to the end of what has been enqueued.
+  virtual void Record() = 0;
+  // Sleeps until the stream has passed the point; returns at once if it was never recorded.
+  virtual void Wait() = 0;
+};
+
+// Captured ops, with their arguments.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+  virtual void Launch() = 0;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual DeviceInfo device() const = 0;
+  virtual MemoryInfo memory() const = 0;
+
+  // Refuses shapes that the kernels cannot run, and reserves their workspace. Called once, before
+  // everything below.
+  virtual absl::Status Prepare(const OpShapes& shapes) = 0;
+  // The type of activations and of the KV cache.
+  virtual DType activation_dtype() const = 0;
+
+  virtual absl::StatusOr<Buffer> Allocate(size_t bytes) = 0;
+  // Host memory that the copies below can use without waiting (pinned, on a GPU).
+  virtual absl::StatusOr<Buffer> AllocateHost(size_t bytes) = 0;
+  // Converts and lays out a weight for Linear and Embed. The source is not read after it returns.
+  virtual absl::StatusOr<LoadedWeight> LoadWeight(const WeightSource& source) = 0;
+
+  // The host memory must stay valid and untouched until the stream has passed the copy.
+  virtual void CopyToDevice(void* device, const void* host, size_t bytes) = 0;
+  virtual void CopyToHost(void* host, const void* device, size_t bytes) = 0;
+  virtual void Zero(void* device, size_t bytes) = 0;
+  virtual std::unique_ptr<Event> CreateEvent() = 0;
+  // Sleeps until the stream is empty.
+  virtual void Synchronize() = 0;
+  // Records the ops that `enqueue` calls, without running them. Run them once beforehand, so that
+  // libraries have loaded their kernels.
+  virtual std::unique_ptr<Graph> Capture(absl::FunctionRef<void()> enqueue) = 0;
+
+  // The ops; ops.h says what they compute.
+  virtual void Embed(const EmbedArgs& args) = 0;
+  virtual void AddNorm(const AddNormArgs& args) = 0;
+  virtual void Linear(const LinearArgs& args) = 0;
+  virtual void RopeStore(const RopeStoreArgs& args) = 0;
+  // Divides a batch's attention among the device's cores. Once per step, before any Attention.
+  virtual void PlanAttention(const Batch& batch) = 0;
+  virtual void Attention(const AttentionArgs& args) = 0;
+  virtual void Sample(const SampleArgs& args) = 0;
+};
+
+}  // namespace baton

@@ -1,0 +1,1 @@
+baton_library(baton_kernels_cpu DEPS baton_kernels hwy::hwy)

@@ -1,0 +1,4 @@
+add_subdirectory(text)
+add_subdirectory(dispatch)
+
+baton_library(baton_router PCH messages DEPS baton_dispatch baton_text baton_proto)

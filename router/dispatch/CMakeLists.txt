@@ -1,0 +1,1 @@
+baton_library(baton_dispatch PCH messages DEPS baton_proto)

@@ -1,0 +1,6 @@
+add_subdirectory(metrics)
+add_subdirectory(grpc)
+add_subdirectory(http)
+add_subdirectory(hub)
+add_subdirectory(bench)
+add_subdirectory(cli)

@@ -1,0 +1,2 @@
+baton_library(baton_grpc PCH grpc
+  DEPS baton_engine baton_router baton_proto_grpc gRPC::grpc++_reflection)

@@ -1,0 +1,1 @@
+baton_library(baton_http PCH messages DEPS baton_router)

@@ -1,0 +1,1 @@
+baton_library(baton_hub PCH messages DEPS baton_proto CURL::libcurl OpenSSL::Crypto)

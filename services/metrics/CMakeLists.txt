@@ -1,0 +1,1 @@
+baton_library(baton_metrics PCH messages DEPS baton_proto prometheus-cpp::core)

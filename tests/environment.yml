@@ -1,0 +1,20 @@
+# Independent references, clients and linters for the tests. `./dev` installs these into .env/test.
+name: baton-test
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu=2
+  - transformers=5.17
+  - tokenizers=0.23
+  - jinja2=3.1
+  - openai=2
+  - grpcio
+  - grpcurl=1.9
+  - httpx
+  - jsonschema=4
+  - psutil
+  - pytest=9
+  - pytest-timeout
+  - prometheus_client

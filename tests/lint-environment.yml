@@ -1,0 +1,10 @@
+# Formatters and linters. `./dev lint` installs these into .env/lint.
+name: baton-lint
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - clang-tools=22.1
+  - ruff=0.16
+  - mypy=2.3
+  - shellcheck=0.11

@@ -1,0 +1,1 @@
+baton_library(baton_checkpoint PCH messages DEPS baton_kernels baton_proto)

@@ -1,0 +1,1 @@
+baton_library(baton_scheduler PCH base DEPS baton_proto)
