@@ -1,0 +1,51 @@
+// A model's weights as they lie on disk: one safetensors file, or several behind an index.
+//
+// The files are mapped, never copied, so they cost page cache and no anonymous memory. Immutable
+// once opened; safe from any thread.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/tensor.h"
+#include "worker/checkpoint/files.h"
+#include "worker/checkpoint/safetensors.h"
+
+namespace baton {
+
+// Row-major elements inside a mapped file, at any alignment. Valid while its Checkpoint lives.
+struct TensorView {
+  const void* data = nullptr;
+  DType dtype = DType::kF32;
+};
+
+class Checkpoint {
+ public:
+  // Opens model.safetensors, or else the shards that model.safetensors.index.json names, and checks
+  // every tensor's extent against its file.
+  static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder);
+
+  bool Contains(std::string_view name) const { return tensors_.contains(name); }
+
+  // The tensor `name`, which must have `shape` and be float32, float16 or bfloat16.
+  absl::StatusOr<TensorView> Get(std::string_view name, std::span<const int64_t> shape) const;
+
+ private:
+  Checkpoint() = default;
+
+  absl::Status AddShards(const std::filesystem::path& index_path);
+  // Maps the file for as long as the checkpoint lives.
+  absl::StatusOr<std::vector<StoredTensor>> MapFile(const std::filesystem::path& path);
+
+  std::vector<MappedFile> files_;
+  absl::flat_hash_map<std::string, StoredTensor> tensors_;
+};
+
+}  // namespace baton

@@ -1,0 +1,31 @@
+// What a router must know about a model, read from its folder without touching the weights.
+// Safe from any thread.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "baton/v1/worker.pb.h"
+
+namespace baton {
+
+// What the operator and the worker decide, rather than the folder.
+struct ModelCardOverrides {
+  std::string name;
+  // The context that the worker serves, after --max-model-len and the size of its cache.
+  int max_model_len = 0;
+  // The text of a template, not a path. Empty keeps the model's own.
+  std::string chat_template;
+  // The model's own, where its family has a default for it. 0 takes it from config.json.
+  int vocab_size = 0;
+};
+
+// The tokenizer's files and the chat template. Needs no config.json, and no file at all.
+absl::StatusOr<v1::TextAssets> ReadTextAssets(const std::filesystem::path& folder);
+
+// The whole card. Needs config.json.
+absl::StatusOr<v1::ModelCard> ReadModelCard(const std::filesystem::path& folder,
+                                            const ModelCardOverrides& overrides);
+
+}  // namespace baton
