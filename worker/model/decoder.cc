@@ -1,0 +1,159 @@
+#include "worker/model/decoder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/log/check.h"
+#include "absl/memory/memory.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "worker/model/rope.h"
+
+namespace baton {
+namespace {
+
+// The table of a long context has tens of megabytes, so the host makes it a piece at a time.
+constexpr int kRopePositionsPerCopy = 2048;
+
+LinearArgs Projection(const Matrix& out, const Matrix& in, const LinearWeights& linear) {
+  return {.out = out, .in = in, .weight = linear.weight, .bias = linear.bias};
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Load(const ModelSpec& spec,
+                                                       const Checkpoint* checkpoint,
+                                                       Backend& backend,
+                                                       const DecoderLimits& limits,
+                                                       const Shard& shard) {
+  CHECK(limits.max_num_tokens > 0 && limits.max_num_seqs > 0 && limits.max_model_len > 0);
+  if (limits.max_model_len > spec.max_context) {
+    return absl::InvalidArgumentError(absl::StrCat("max_model_len ", limits.max_model_len,
+                                                   " is more than the model's context of ",
+                                                   spec.max_context, " tokens"));
+  }
+  ABSL_ASSIGN_OR_RETURN(ModelWeights weights, LoadWeights(spec, checkpoint, backend, shard));
+  auto decoder = absl::WrapUnique(new Decoder(spec, backend, limits, std::move(weights)));
+  ABSL_RETURN_IF_ERROR(decoder->AllocateActivations());
+  ABSL_RETURN_IF_ERROR(decoder->UploadRopeTable());
+  return decoder;
+}
+
+Decoder::Decoder(ModelSpec spec, Backend& backend, const DecoderLimits& limits,
+                 ModelWeights weights)
+    : spec_(std::move(spec)), backend_(backend), limits_(limits), weights_(std::move(weights)) {}
+
+absl::Status Decoder::AllocateActivations() {
+  const auto activations = [this](int cols) {
+    return Matrix{nullptr, backend_.activation_dtype(), limits_.max_num_tokens, cols};
+  };
+  residual_ = delta_ = normed_ = activations(spec_.hidden_size);
+  qkv_ = activations(spec_.qkv_size());
+  attended_ = activations(spec_.query_size());
+  up_ = activations(spec_.up_size());
+  activated_ = activations(spec_.intermediate_size);
+  logits_ = {nullptr, DType::kF32, limits_.max_num_seqs, spec_.vocab_size};
+  for (Matrix* matrix :
+       {&residual_, &delta_, &normed_, &qkv_, &attended_, &up_, &activated_, &logits_}) {
+    ABSL_ASSIGN_OR_RETURN(storage_.emplace_back(), backend_.Allocate(matrix->size_bytes()));
+    matrix->data = storage_.back().get();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Decoder::UploadRopeTable() {
+  if (spec_.rope.inverse_frequencies.empty()) return absl::OkStatus();
+  const size_t row_size = spec_.head_dim;
+  ABSL_ASSIGN_OR_RETURN(storage_.emplace_back(),
+                        backend_.Allocate(limits_.max_model_len * row_size * sizeof(float)));
+  auto* table = static_cast<float*>(storage_.back().get());
+  for (int first = 0; first < limits_.max_model_len; first += kRopePositionsPerCopy) {
+    const int count = std::min(kRopePositionsPerCopy, limits_.max_model_len - first);
+    const std::vector<float> rows = RopeTable(spec_.rope, first, count);
+    backend_.CopyToDevice(table + first * row_size, rows.data(), rows.size() * sizeof(float));
+    backend_.Synchronize();
+  }
+  cos_sin_ = table;
+  return absl::OkStatus();
+}
+
+Matrix Decoder::Forward(const Batch& batch, const int32_t* token_table,
+                        const int32_t* token_indices, const int32_t* logit_rows, int num_logit_rows,
+                        std::span<const KvCache> caches) {
+  CHECK_LE(batch.num_tokens, limits_.max_num_tokens);
+  CHECK_LE(num_logit_rows, std::min(limits_.max_num_seqs, batch.num_tokens));
+  CHECK_EQ(caches.size(), spec_.layers.size());
+
+  backend_.PlanAttention(batch);
+  backend_.Embed({.out = residual_.Top(batch.num_tokens),
+                  .table = weights_.token_embedding,
+                  .token_table = token_table,
+                  .token_indices = token_indices,
+                  .position_table = weights_.position_embedding,
+                  .positions = batch.positions});
+  for (int layer = 0; layer < spec_.num_layers(); ++layer) {
+    Attend(layer, batch, caches[layer]);
+    FeedForward(layer, batch.num_tokens);
+  }
+
+  const Matrix logits = logits_.Top(num_logit_rows);
+  if (num_logit_rows == 0) return logits;
+  AddNormArgs norm = NormArgs(weights_.final_norm, batch.num_tokens);
+  norm.out = normed_.Top(num_logit_rows);
+  norm.row_indices = logit_rows;
+  backend_.AddNorm(norm);
+  backend_.Linear({.out = logits, .in = norm.out, .weight = weights_.output});
+  return logits;
+}
+
+void Decoder::Attend(int layer, const Batch& batch, const KvCache& cache) {
+  const LayerWeights& weights = weights_.layers[layer];
+  const Matrix qkv = qkv_.Top(batch.num_tokens);
+  const Matrix attended = attended_.Top(batch.num_tokens);
+
+  AddNormArgs norm = NormArgs(weights.attention_norm, batch.num_tokens);
+  if (layer == 0) norm.delta = {};  // Nothing has been added to the embeddings yet.
+  backend_.AddNorm(norm);
+  backend_.Linear(Projection(qkv, norm.out, weights.qkv));
+  backend_.RopeStore({.qkv = qkv,
+                      .batch = batch,
+                      .cache = cache,
+                      .num_heads = spec_.num_heads,
+                      .cos_sin = cos_sin_,
+                      .query_gain = weights.query_norm.gain,
+                      .key_gain = weights.key_norm.gain,
+                      .epsilon = spec_.norm_epsilon});
+  backend_.Attention({.out = attended,
+                      .qkv = qkv,
+                      .batch = batch,
+                      .cache = cache,
+                      .num_heads = spec_.num_heads,
+                      .scale = spec_.layers[layer].attention_scale,
+                      .sliding_window = spec_.layers[layer].sliding_window});
+  backend_.Linear(Projection(delta_.Top(batch.num_tokens), attended, weights.attention_output));
+}
+
+void Decoder::FeedForward(int layer, int num_tokens) {
+  const LayerWeights& weights = weights_.layers[layer];
+  const AddNormArgs norm = NormArgs(weights.feed_forward_norm, num_tokens);
+  backend_.AddNorm(norm);
+
+  LinearArgs up = Projection(activated_.Top(num_tokens), norm.out, weights.up);
+  up.activation = spec_.activation;
+  up.gated = spec_.gated();
+  up.scratch = up_.data;
+  backend_.Linear(up);
+  backend_.Linear(Projection(delta_.Top(num_tokens), up.out, weights.down));
+}
+
+AddNormArgs Decoder::NormArgs(const NormWeights& norm, int num_tokens) const {
+  return {.out = normed_.Top(num_tokens),
+          .residual = residual_.Top(num_tokens),
+          .delta = delta_.Top(num_tokens),
+          .kind = spec_.norm,
+          .gain = norm.gain,
+          .bias = norm.bias,
+          .epsilon = spec_.norm_epsilon};
+}
+
+}  // namespace baton

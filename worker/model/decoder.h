@@ -1,0 +1,82 @@
+// The one transformer decoder, which runs every family on every back end.
+//
+// Called by the thread that drives its back end, which must outlive it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "kernels/kv_layout.h"
+#include "kernels/ops.h"
+#include "kernels/tensor.h"
+#include "worker/checkpoint/checkpoint.h"
+#include "worker/model/model_spec.h"
+#include "worker/model/weights.h"
+
+namespace baton {
+
+// The largest step that Forward will be given.
+struct DecoderLimits {
+  int max_num_tokens = 0;
+  int max_num_seqs = 0;   // Also the most rows of logits.
+  int max_model_len = 0;  // At most the spec's max_context.
+};
+
+class Decoder {
+ public:
+  // Loads the weights, and allocates all that Forward needs. Every tensor is checked before the
+  // first allocation. `backend` is already prepared. A null `checkpoint` gives random weights;
+  // otherwise it may be closed as soon as this returns.
+  static absl::StatusOr<std::unique_ptr<Decoder>> Load(const ModelSpec& spec,
+                                                       const Checkpoint* checkpoint,
+                                                       Backend& backend,
+                                                       const DecoderLimits& limits,
+                                                       const Shard& shard = {});
+
+  // Enqueues one step and nothing else, so it can be captured as a graph. Token t of the batch is
+  // token_table[token_indices[t]]; its keys and values go into `caches`, one for each layer.
+  // Returns float logits, [num_logit_rows, vocab_size], of the tokens that `logit_rows` lists. They
+  // are always at the same address, and last until the next step. The pointers are device memory,
+  // and num_logit_rows may be 0.
+  Matrix Forward(const Batch& batch, const int32_t* token_table, const int32_t* token_indices,
+                 const int32_t* logit_rows, int num_logit_rows, std::span<const KvCache> caches);
+
+  // Device memory that the weights take.
+  size_t weight_bytes() const { return weights_.size_bytes; }
+
+ private:
+  Decoder(ModelSpec spec, Backend& backend, const DecoderLimits& limits, ModelWeights weights);
+
+  absl::Status AllocateActivations();
+  absl::Status UploadRopeTable();
+
+  // The two halves of a layer. Each folds delta_ into residual_, and leaves its result in delta_.
+  void Attend(int layer, const Batch& batch, const KvCache& cache);
+  void FeedForward(int layer, int num_tokens);
+  AddNormArgs NormArgs(const NormWeights& norm, int num_tokens) const;
+
+  const ModelSpec spec_;
+  Backend& backend_;
+  const DecoderLimits limits_;
+  const ModelWeights weights_;
+
+  std::vector<Buffer> storage_;  // Of everything below.
+  const float* cos_sin_ = nullptr;
+  // Each has max_num_tokens rows.
+  Matrix residual_;
+  Matrix delta_;
+  Matrix normed_;
+  Matrix qkv_;
+  Matrix attended_;
+  Matrix up_;
+  Matrix activated_;
+  Matrix logits_;  // max_num_seqs rows.
+};
+
+}  // namespace baton

@@ -1,0 +1,197 @@
+#include "worker/model/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <numbers>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status_macros.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+
+namespace baton {
+namespace {
+
+constexpr double kDefaultTheta = 10000;
+constexpr double kTurn = 2 * std::numbers::pi;
+
+// What each kind of scaling starts from.
+struct RopeConfig {
+  const Config& model;
+  const Config& parameters;
+  double theta = 0;
+};
+
+void StretchContext(double length, ModelSpec& spec) {
+  spec.max_context = static_cast<int>(std::clamp<double>(length, spec.max_context, kMaxConfigSize));
+}
+
+// The context that the model was trained with before it was stretched.
+absl::StatusOr<int> ReadOriginalContext(const RopeConfig& config, const ModelSpec& spec) {
+  constexpr std::string_view kKey = "original_max_position_embeddings";
+  return (config.model.Has(kKey) ? config.model : config.parameters)
+      .GetSize(kKey, spec.max_context);
+}
+
+absl::Status ScaleNothing(const RopeConfig& /*config*/, ModelSpec& /*spec*/) {
+  return absl::OkStatus();
+}
+
+absl::Status ScaleLinear(const RopeConfig& config, ModelSpec& spec) {
+  ABSL_ASSIGN_OR_RETURN(const double factor, config.parameters.GetPositive("factor"));
+  for (float& frequency : spec.rope.inverse_frequencies) frequency /= static_cast<float>(factor);
+  StretchContext(spec.max_context * factor, spec);
+  return absl::OkStatus();
+}
+
+// Slows the pairs that make few turns over the original context, and keeps those that make many.
+// max_position_embeddings is already the stretched length.
+absl::Status ScaleLlama3(const RopeConfig& config, ModelSpec& spec) {
+  const Config& parameters = config.parameters;
+  ABSL_ASSIGN_OR_RETURN(const float factor, parameters.GetPositive("factor"));
+  ABSL_ASSIGN_OR_RETURN(const float few_turns, parameters.GetPositive("low_freq_factor"));
+  ABSL_ASSIGN_OR_RETURN(const float many_turns, parameters.GetPositive("high_freq_factor"));
+  ABSL_ASSIGN_OR_RETURN(const int context, ReadOriginalContext(config, spec));
+  if (many_turns <= few_turns) {
+    return parameters.Invalid("high_freq_factor", "must be above low_freq_factor");
+  }
+  for (float& frequency : spec.rope.inverse_frequencies) {
+    const float wavelength = static_cast<float>(kTurn) / frequency;
+    const float turns = static_cast<float>(context) / wavelength;
+    const float kept = std::clamp((turns - few_turns) / (many_turns - few_turns), 0.0F, 1.0F);
+    frequency = (1 - kept) * frequency / factor + kept * frequency;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<double> ReadYarnMagnitude(const Config& parameters, double factor) {
+  if (parameters.Has("attention_factor")) return parameters.GetPositive("attention_factor");
+  const auto magnitude = [factor](double mscale) {
+    return factor <= 1 ? 1 : 0.1 * mscale * std::log(factor) + 1;
+  };
+  ABSL_ASSIGN_OR_RETURN(const double mscale, parameters.Get<double>("mscale", 0));
+  ABSL_ASSIGN_OR_RETURN(const double all_dim, parameters.Get<double>("mscale_all_dim", 0));
+  if (mscale < 0 || all_dim < 0) {
+    return parameters.Invalid(mscale < 0 ? "mscale" : "mscale_all_dim", "must not be negative");
+  }
+  return mscale != 0 && all_dim != 0 ? magnitude(mscale) / magnitude(all_dim) : magnitude(1);
+}
+
+// Like llama3, but the blend is linear in a pair's index, and attention is sharpened.
+absl::Status ScaleYarn(const RopeConfig& config, ModelSpec& spec) {
+  const Config& parameters = config.parameters;
+  ABSL_ASSIGN_OR_RETURN(const int context, ReadOriginalContext(config, spec));
+  const double implied_factor = static_cast<double>(spec.max_context) / context;
+  ABSL_ASSIGN_OR_RETURN(const double factor, parameters.GetPositive("factor", implied_factor));
+  ABSL_ASSIGN_OR_RETURN(const double many_turns, parameters.GetPositive("beta_fast", 32));
+  ABSL_ASSIGN_OR_RETURN(const double few_turns, parameters.GetPositive("beta_slow", 1));
+  ABSL_ASSIGN_OR_RETURN(const bool truncate, parameters.Get<bool>("truncate", true));
+  ABSL_ASSIGN_OR_RETURN(spec.rope.magnitude, ReadYarnMagnitude(parameters, factor));
+
+  const auto pair_with_turns = [&](double turns) {
+    return spec.head_dim * std::log(context / (turns * kTurn)) / (2 * std::log(config.theta));
+  };
+  double first = pair_with_turns(many_turns);
+  double last = pair_with_turns(few_turns);
+  first = std::max(truncate ? std::floor(first) : first, 0.0);
+  last = std::min(truncate ? std::ceil(last) : last, spec.head_dim - 1.0);
+  if (first == last) last += 0.001;
+
+  for (int pair = 0; pair < spec.head_dim / 2; ++pair) {
+    const auto slowed = static_cast<float>(std::clamp((pair - first) / (last - first), 0.0, 1.0));
+    float& frequency = spec.rope.inverse_frequencies[pair];
+    frequency = slowed * frequency / static_cast<float>(factor) + (1 - slowed) * frequency;
+  }
+  StretchContext(context * factor, spec);
+  return absl::OkStatus();
+}
+
+struct RopeKind {
+  std::string_view name;
+  absl::Status (*scale)(const RopeConfig& config, ModelSpec& spec);
+};
+
+constexpr RopeKind kRopeKinds[] = {{"default", ScaleNothing},
+                                   {"linear", ScaleLinear},
+                                   {"llama3", ScaleLlama3},
+                                   {"yarn", ScaleYarn}};
+
+absl::StatusOr<const RopeKind*> FindKind(const Config& parameters) {
+  const std::string_view key = parameters.Has("rope_type") ? "rope_type" : "type";
+  ABSL_ASSIGN_OR_RETURN(const std::string name, parameters.Get<std::string>(key, "default"));
+  std::string known;
+  for (const RopeKind& kind : kRopeKinds) {
+    if (kind.name == name) return &kind;
+    absl::StrAppend(&known, known.empty() ? "" : ", ", kind.name);
+  }
+  return parameters.Unsupported(key, absl::StrCat("the kinds of RoPE are ", known));
+}
+
+// A field that the old layout has at the top and the new one among the parameters.
+const Config& HolderOf(std::string_view key, const Config& model, const Config& parameters) {
+  return parameters.Has(key) ? parameters : model;
+}
+
+absl::Status RefuseUnsupported(const Config& model, const Config& parameters) {
+  for (const std::string_view layer_type : {"full_attention", "sliding_attention"}) {
+    if (parameters.Has(layer_type)) {
+      return parameters.Unsupported(layer_type, "all layers must share one RoPE");
+    }
+  }
+  constexpr std::string_view kKey = "partial_rotary_factor";
+  const Config& holder = HolderOf(kKey, model, parameters);
+  ABSL_ASSIGN_OR_RETURN(const double fraction, holder.Get<double>(kKey, 1));
+  if (fraction != 1) return holder.Unsupported(kKey, "whole heads must be rotated");
+  return absl::OkStatus();
+}
+
+// rope_scaling wins, as in transformers. That drops a rope_theta inside rope_parameters, which is
+// what comes of pasting a model card's rope_scaling into a config of the new layout.
+absl::StatusOr<Config> ReadParameters(const Config& model) {
+  ABSL_ASSIGN_OR_RETURN(Config scaling, model.GetSection("rope_scaling"));
+  ABSL_ASSIGN_OR_RETURN(Config parameters, model.GetSection("rope_parameters"));
+  if (scaling.empty()) return parameters;
+  if (parameters.Has("rope_theta") && !scaling.Has("rope_theta") && !model.Has("rope_theta")) {
+    return model.Invalid("rope_scaling",
+                         "hides rope_parameters.rope_theta; move its fields into rope_parameters");
+  }
+  return scaling;
+}
+
+}  // namespace
+
+absl::Status ReadRope(const Config& config, ModelSpec& spec) {
+  ABSL_ASSIGN_OR_RETURN(const Config parameters, ReadParameters(config));
+  ABSL_RETURN_IF_ERROR(RefuseUnsupported(config, parameters));
+  ABSL_ASSIGN_OR_RETURN(const RopeKind* kind, FindKind(parameters));
+  const Config& holder = HolderOf("rope_theta", config, parameters);
+  ABSL_ASSIGN_OR_RETURN(const double theta, holder.GetPositive("rope_theta", kDefaultTheta));
+  if (theta <= 1) return holder.Invalid("rope_theta", "must be above 1");
+  if (spec.head_dim % 2 != 0) {
+    return config.Invalid("head_dim", absl::StrCat("must be even, not ", spec.head_dim));
+  }
+
+  for (int i = 0; i < spec.head_dim; i += 2) {
+    const float exponent = static_cast<float>(i) / static_cast<float>(spec.head_dim);
+    spec.rope.inverse_frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
+  }
+  return kind->scale({config, parameters, theta}, spec);
+}
+
+std::vector<float> RopeTable(const RopeSpec& rope, int first, int count) {
+  const size_t num_pairs = rope.inverse_frequencies.size();
+  std::vector<float> table(2 * num_pairs * count);
+  for (int i = 0; i < count; ++i) {
+    float* row = table.data() + 2 * num_pairs * i;
+    for (size_t pair = 0; pair < num_pairs; ++pair) {
+      const float angle = static_cast<float>(first + i) * rope.inverse_frequencies[pair];
+      row[pair] = std::cos(angle) * rope.magnitude;
+      row[num_pairs + pair] = std::sin(angle) * rope.magnitude;
+    }
+  }
+  return table;
+}
+
+}  // namespace baton

@@ -1,0 +1,61 @@
+// A model's weights in device memory, and how they get there from a checkpoint.
+//
+// Called by the thread that drives the back end, which must outlive the weights.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "kernels/tensor.h"
+#include "worker/checkpoint/checkpoint.h"
+#include "worker/model/model_spec.h"
+
+namespace baton {
+
+// The part of a model that one process holds. Only the whole model, rank 0 of 1, can be loaded.
+struct Shard {
+  int rank = 0;
+  int count = 1;
+};
+
+// In these, a vector that the model lacks is null.
+struct LinearWeights {
+  Weight weight;
+  const float* bias = nullptr;
+};
+
+struct NormWeights {
+  const float* gain = nullptr;
+  const float* bias = nullptr;
+};
+
+struct LayerWeights {
+  NormWeights attention_norm;
+  LinearWeights qkv;
+  NormWeights query_norm;
+  NormWeights key_norm;
+  LinearWeights attention_output;
+  NormWeights feed_forward_norm;
+  LinearWeights up;
+  LinearWeights down;
+};
+
+struct ModelWeights {
+  Weight token_embedding;
+  Weight position_embedding;
+  std::vector<LayerWeights> layers;
+  NormWeights final_norm;
+  Weight output;
+
+  std::vector<Buffer> storage;  // Of everything above.
+  size_t size_bytes = 0;
+};
+
+// Finds every tensor and checks its shape, and only then allocates. A null `checkpoint` gives
+// random matrices, gains of 1 and biases of 0.
+absl::StatusOr<ModelWeights> LoadWeights(const ModelSpec& spec, const Checkpoint* checkpoint,
+                                         Backend& backend, const Shard& shard);
+
+}  // namespace baton
