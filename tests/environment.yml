@@ -11,6 +11,7 @@ dependencies:
   - jinja2=3.1
   - openai=2
   - grpcio
+  - protobuf
   - grpcurl=1.9
   - httpx
   - jsonschema=4
