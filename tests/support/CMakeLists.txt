@@ -1,1 +1,1 @@
-baton_library(baton_test_support PCH base)
+baton_library(baton_test_support PCH base DEPS GTest::gmock)
