@@ -120,6 +120,9 @@ constexpr RopeKind kRopeKinds[] = {{"default", ScaleNothing},
 
 absl::StatusOr<const RopeKind*> FindKind(const Config& parameters) {
   const std::string_view key = parameters.Has("rope_type") ? "rope_type" : "type";
+  if (!parameters.Has(key) && parameters.Has("factor")) {
+    return parameters.Invalid("rope_type", "is missing, so the factor would have no effect");
+  }
   ABSL_ASSIGN_OR_RETURN(const std::string name, parameters.Get<std::string>(key, "default"));
   std::string known;
   for (const RopeKind& kind : kRopeKinds) {

@@ -1,0 +1,1 @@
+baton_test(checkpoint_test DEPS baton_checkpoint)

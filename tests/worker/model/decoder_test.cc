@@ -1,0 +1,219 @@
+// What the decoder computes is checked against transformers in tests/e2e/parity_test.py. These
+// tests cover loading, and what the decoder asks of a back end.
+#include "worker/model/decoder.h"
+
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/status/status_matchers.h"
+#include "absl/strings/str_cat.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "kernels/cpu/cpu_backend.h"
+#include "tests/support/safetensors_file.h"
+#include "tests/support/temp_dir.h"
+
+namespace baton {
+namespace {
+
+using ::absl_testing::IsOk;
+using ::testing::Each;
+using ::testing::FloatNear;
+using ::testing::HasSubstr;
+using ::testing::Not;
+using ::testing::Pointwise;
+
+constexpr int kVocab = 32;
+constexpr int kHidden = 64;
+constexpr DecoderLimits kLimits = {.max_num_tokens = 8, .max_num_seqs = 2, .max_model_len = 16};
+
+// Notes the name of each call, and computes nothing.
+class RecordingBackend final : public Backend {
+ public:
+  DeviceInfo device() const override { return {}; }
+  MemoryInfo memory() const override { return {}; }
+  absl::Status Prepare(const OpShapes& /*shapes*/) override { return absl::OkStatus(); }
+  DType activation_dtype() const override { return DType::kBF16; }
+
+  absl::StatusOr<Buffer> Allocate(size_t bytes) override {
+    calls += "Allocate ";
+    if (bytes > max_allocation) return absl::ResourceExhaustedError("out of device memory");
+    return Buffer(std::malloc(bytes), [](void* memory) { std::free(memory); });
+  }
+  absl::StatusOr<Buffer> AllocateHost(size_t bytes) override { return Allocate(bytes); }
+  absl::StatusOr<LoadedWeight> LoadWeight(const WeightSource& source) override {
+    calls += "LoadWeight ";
+    size_t rows = 0;
+    for (const WeightPart& part : source.parts) rows += part.rows;
+    matrix_bytes += rows * source.cols * SizeOf(DType::kBF16);
+    return LoadedWeight{};
+  }
+
+  void CopyToDevice(void*, const void*, size_t) override { calls += "CopyToDevice "; }
+  void CopyToHost(void*, const void*, size_t) override { calls += "CopyToHost "; }
+  void Zero(void*, size_t) override { calls += "Zero "; }
+  std::unique_ptr<Event> CreateEvent() override { return nullptr; }
+  void Synchronize() override { calls += "Synchronize "; }
+  std::unique_ptr<Graph> Capture(absl::FunctionRef<void()>) override { return nullptr; }
+
+  void Embed(const EmbedArgs&) override { calls += "Embed "; }
+  void AddNorm(const AddNormArgs&) override { calls += "AddNorm "; }
+  void Linear(const LinearArgs&) override { calls += "Linear "; }
+  void RopeStore(const RopeStoreArgs&) override { calls += "RopeStore "; }
+  void PlanAttention(const Batch&) override { calls += "PlanAttention "; }
+  void Attention(const AttentionArgs&) override { calls += "Attention "; }
+  void Sample(const SampleArgs&) override { calls += "Sample "; }
+
+  std::string calls;
+  size_t matrix_bytes = 0;
+  size_t max_allocation = SIZE_MAX;
+};
+
+class DecoderTest : public testing::Test {
+ protected:
+  DecoderTest() {
+    dir_.Write("config.json", R"({"model_type": "llama", "vocab_size": 32, "hidden_size": 64,
+        "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1})");
+    spec_ = ReadModelSpec(dir_.path()).value();
+  }
+
+  // Loads tensors_ into recorder_.
+  absl::Status Load() {
+    dir_.Write("model.safetensors", SafetensorsFile(tensors_));
+    ABSL_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(dir_.path()));
+    recorder_.matrix_bytes = 0;
+    return Decoder::Load(spec_, &checkpoint, recorder_, kLimits).status();
+  }
+
+  TempDir dir_;
+  ModelSpec spec_;
+  RecordingBackend recorder_;
+  std::vector<TestTensor> tensors_ = {
+      {"model.embed_tokens.weight", {kVocab, kHidden}},
+      {"model.layers.0.input_layernorm.weight", {kHidden}},
+      {"model.layers.0.self_attn.q_proj.weight", {kHidden, kHidden}},
+      {"model.layers.0.self_attn.k_proj.weight", {kHidden, kHidden}},
+      {"model.layers.0.self_attn.v_proj.weight", {kHidden, kHidden}},
+      {"model.layers.0.self_attn.o_proj.weight", {kHidden, kHidden}},
+      {"model.layers.0.post_attention_layernorm.weight", {kHidden}},
+      {"model.layers.0.mlp.gate_proj.weight", {128, kHidden}},
+      {"model.layers.0.mlp.up_proj.weight", {128, kHidden}},
+      {"model.layers.0.mlp.down_proj.weight", {kHidden, 128}},
+      {"model.norm.weight", {kHidden}},
+      {"lm_head.weight", {kVocab, kHidden}},
+  };
+};
+
+TEST_F(DecoderTest, AnyMissingOrMisshapenTensorStopsTheLoadBeforeItAllocates) {
+  for (TestTensor& tensor : tensors_) {
+    const TestTensor sound = tensor;
+    tensor.name = "something.else";
+    EXPECT_THAT(Load().message(), HasSubstr(absl::StrCat("no tensor ", sound.name)));
+    tensor = sound;
+    --tensor.shape.back();
+    EXPECT_THAT(Load().message(), HasSubstr(absl::StrCat(sound.name, " has shape")));
+    tensor = sound;
+  }
+  EXPECT_EQ(recorder_.calls, "");
+  EXPECT_THAT(Load(), IsOk());
+}
+
+TEST_F(DecoderTest, ABiasThatTheConfigPromisesMustBeThere) {
+  spec_.qkv_bias = true;
+  EXPECT_THAT(Load().message(), HasSubstr("no tensor model.layers.0.self_attn.q_proj.bias"));
+}
+
+TEST_F(DecoderTest, TiedEmbeddingsAreHeldOnceUnlessTheCopiesDiffer) {
+  const size_t untied_bytes = EstimateWeightBytes(spec_, DType::kBF16);
+  ASSERT_THAT(Load(), IsOk());
+  EXPECT_EQ(recorder_.matrix_bytes, untied_bytes);
+
+  spec_.tied_embeddings = true;
+  const size_t tied_bytes = EstimateWeightBytes(spec_, DType::kBF16);
+  ASSERT_THAT(Load(), IsOk());
+  EXPECT_EQ(recorder_.matrix_bytes, tied_bytes);
+
+  tensors_.back().value = 2;
+  ASSERT_THAT(Load(), IsOk());
+  EXPECT_EQ(recorder_.matrix_bytes, untied_bytes);
+
+  tensors_.pop_back();
+  ASSERT_THAT(Load(), IsOk());
+  EXPECT_EQ(recorder_.matrix_bytes, tied_bytes);
+}
+
+TEST_F(DecoderTest, RefusesWhatCannotBeLoaded) {
+  EXPECT_THAT(Decoder::Load(spec_, nullptr, recorder_, kLimits, {1, 2}).status().message(),
+              HasSubstr("shard 1 of 2"));
+  recorder_.max_allocation = 1024;
+  EXPECT_TRUE(absl::IsResourceExhausted(Load()));
+  spec_.max_context = kLimits.max_model_len - 1;
+  EXPECT_THAT(Load().message(), HasSubstr("16 is more than the model's context of 15"));
+}
+
+TEST_F(DecoderTest, AStepOnlyEnqueuesOps) {
+  spec_.layers.resize(2);
+  const auto decoder = Decoder::Load(spec_, nullptr, recorder_, kLimits).value();
+  const std::vector<KvCache> caches(2);
+  const std::string_view layer = "AddNorm Linear RopeStore Attention Linear AddNorm Linear Linear ";
+  const std::string body = absl::StrCat("PlanAttention Embed ", layer, layer);
+  for (const int num_logit_rows : {0, 2}) {
+    recorder_.calls.clear();
+    const Matrix logits =
+        decoder->Forward({.num_tokens = 3}, nullptr, nullptr, nullptr, num_logit_rows, caches);
+    EXPECT_EQ(recorder_.calls, num_logit_rows == 0 ? body : body + "AddNorm Linear ");
+    EXPECT_EQ(logits.dtype, DType::kF32);
+    EXPECT_EQ(logits.rows, num_logit_rows);
+    EXPECT_EQ(logits.cols, kVocab);
+  }
+}
+
+// The logits after `tokens` under random weights, on the CPU, whose device memory is the host's.
+std::vector<float> DummyLogits(const ModelSpec& spec, const std::vector<int32_t>& tokens) {
+  const std::unique_ptr<Backend> backend = CreateCpuBackend(1);
+  EXPECT_THAT(backend->Prepare({DType::kBF16, spec.num_heads, spec.num_kv_heads, spec.head_dim,
+                                kLimits.max_num_tokens, kLimits.max_num_seqs}),
+              IsOk());
+  const auto decoder = Decoder::Load(spec, nullptr, *backend, kLimits).value();
+  KvCache cache = {nullptr, backend->activation_dtype(), 1, spec.num_kv_heads, spec.head_dim};
+  const Buffer cache_storage = backend->Allocate(cache.block_bytes()).value();
+  cache.data = cache_storage.get();
+
+  const auto length = static_cast<int32_t>(tokens.size());
+  const int32_t count_up[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  const int32_t query_starts[] = {0, length};
+  const Batch batch = {.num_tokens = length,
+                       .num_seqs = 1,
+                       .max_query_len = length,
+                       .positions = count_up,
+                       .slots = count_up,
+                       .query_starts = query_starts,
+                       .seq_lens = &length,
+                       .block_table_starts = count_up,
+                       .block_tables = count_up};
+  const Matrix logits =
+      decoder->Forward(batch, tokens.data(), count_up, &count_up[length - 1], 1, {&cache, 1});
+  std::vector<float> values(logits.cols);
+  backend->CopyToHost(values.data(), logits.data, logits.size_bytes());
+  backend->Synchronize();
+  return values;
+}
+
+TEST_F(DecoderTest, RandomWeightsGiveRepeatableLogitsThatDependOnThePrompt) {
+  const std::vector<float> logits = DummyLogits(spec_, {1, 2, 3});
+  EXPECT_EQ(DummyLogits(spec_, {1, 2, 3}), logits);
+  EXPECT_THAT(DummyLogits(spec_, {9, 2, 3}), Not(Pointwise(FloatNear(1e-4), logits)));
+  // With gains of 1, each logit is a sum of kHidden weights times inputs whose mean square is 1.
+  const float deviation = kRandomWeightStddev * std::sqrt(static_cast<float>(kHidden));
+  EXPECT_THAT(logits, Each(FloatNear(0, 6 * deviation)));
+  EXPECT_THAT(logits, Not(Each(FloatNear(0, deviation))));
+}
+
+}  // namespace
+}  // namespace baton
