@@ -1,0 +1,1 @@
+baton_test(proto_test DEPS baton_proto)

@@ -1,0 +1,1 @@
+baton_test(scheduler_test DEPS baton_scheduler)

@@ -1,0 +1,82 @@
+// What the scheduler is given, what it keeps, and what it hands out. Plain data.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "kernels/ops.h"
+#include "proto/block_hash.h"
+#include "worker/scheduler/block_pool.h"
+
+namespace baton {
+
+// Rises with each Submit, so the lower id is the older sequence.
+using SequenceId = uint64_t;
+
+// One choice of a request, new or resumed.
+struct SequenceRequest {
+  // The prompt, then any output so far. Not empty, and shorter than max_length.
+  std::vector<int32_t> tokens;
+  int num_prompt_tokens = 0;
+  // The sequence ends when it has this many tokens, the prompt included.
+  int max_length = 0;
+  absl::flat_hash_set<int32_t> stop_tokens;
+  BlockHash root_hash;
+
+  // Only carried for the executor, which fills in the fields that say where things lie.
+  SampleParams sampling;
+  std::vector<LogitBias> biases;
+};
+
+inline constexpr int kNoRow = -1;
+
+struct Sequence : SequenceRequest {
+  SequenceId id = 0;
+  // Tokens that steps in flight will append. Until Commit only the device knows them.
+  int num_unseen_tokens = 0;
+  int num_steps_in_flight = 0;
+  // The hashes of the first full blocks of `tokens`, computed as they are needed.
+  std::vector<BlockHash> block_hashes;
+  // Prompt tokens found in the cache at the first admission; -1 before it.
+  int num_cached_tokens = -1;
+
+  // The rest is set at admission, and given up on preemption or at the end.
+  int row = kNoRow;  // In the device's token table.
+  std::vector<BlockId> block_table;
+  // Tokens whose KV is stored, or will be once the steps in flight have run.
+  int num_planned_tokens = 0;
+  int num_published_blocks = 0;
+
+  int length() const { return static_cast<int>(tokens.size()) + num_unseen_tokens; }
+};
+
+// One sequence's share of a step: the tokens at positions [start, start + num_tokens).
+struct StepEntry {
+  Sequence* sequence = nullptr;
+  int start = 0;
+  int num_tokens = 0;
+  // The sequence has just been given its row, which does not hold its tokens yet.
+  bool admitted = false;
+  // The entry reaches the end of the sequence, so the step appends a token.
+  bool samples = false;
+};
+
+// Running sequences come first, oldest first, which puts decodes before prompts.
+struct StepPlan {
+  std::vector<StepEntry> entries;
+  int num_tokens = 0;
+  int num_samples = 0;
+};
+
+enum class Finish : uint8_t { kNone, kStop, kLength };
+
+// A token that a committed step added to a sequence.
+struct TokenOutput {
+  SequenceId id = 0;
+  // Which of the step's samples it is.
+  int sample_index = 0;
+  Finish finish = Finish::kNone;
+};
+
+}  // namespace baton
