@@ -1,0 +1,261 @@
+"""Tiny seeded checkpoints of every model family, written by transformers.
+
+Each covers several options at once, and their sizes suit every back end. Their weights are far
+larger than a fresh model's, so that a slip in attention, RoPE, a bias or a gain moves the logits.
+"""
+
+import json
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+VOCAB_SIZE = 512
+# Not a multiple of the KV block size, so that windows start inside a block.
+WINDOW = 21
+
+type Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class TinyModel:
+    config: dict[str, Any]
+    dtype: torch.dtype = torch.float32
+    # Whether config.json is `config` as it stands, which leaves every other field to its default.
+    # Otherwise transformers writes it, in the new layout and with every field.
+    verbatim_config: bool = False
+    sharded: bool = False
+    edit_tensors: Callable[[Tensors], Tensors] | None = None
+
+
+def _llama_like(model_type: str, **fields: Any) -> dict[str, Any]:
+    return {
+        "model_type": model_type,
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 128,
+        "intermediate_size": 192,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "max_position_embeddings": 256,
+    } | fields
+
+
+def _gpt2(**fields: Any) -> dict[str, Any]:
+    sizes = {"n_embd": 128, "n_head": 2, "n_layer": 3, "n_positions": 256}
+    return {"model_type": "gpt2", "vocab_size": VOCAB_SIZE} | sizes | fields
+
+
+def _add_equal_head(tensors: Tensors) -> Tensors:
+    return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}
+
+
+def _add_different_head(tensors: Tensors) -> Tensors:
+    return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].roll(1, 0)}
+
+
+def _keep_only_head(tensors: Tensors) -> Tensors:
+    return {name.replace("model.embed_tokens", "lm_head"): data for name, data in tensors.items()}
+
+
+def _as_first_gpt2_release(tensors: Tensors) -> Tensors:
+    """No prefix, and a causal mask that nothing reads."""
+    mask = torch.ones(1, 1, 16, 16, dtype=torch.bool).tril()
+    bare = {name.removeprefix("transformer."): data for name, data in tensors.items()}
+    return bare | {"h.0.attn.bias": mask}
+
+
+TINY_MODELS = {
+    "llama-defaults": TinyModel(
+        _llama_like("llama", num_key_value_heads=None), verbatim_config=True
+    ),
+    "llama-biases-sharded": TinyModel(
+        _llama_like(
+            "llama",
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            head_dim=128,
+            attention_bias=True,
+            mlp_bias=True,
+            rms_norm_eps=0.01,
+            rope_theta=500.0,
+        ),
+        dtype=torch.bfloat16,
+        sharded=True,
+    ),
+    # The prompts run past max_position_embeddings, into the context that scaling adds.
+    "llama-linear-old-layout": TinyModel(
+        _llama_like(
+            "llama",
+            max_position_embeddings=64,
+            rope_theta=2000,
+            rope_scaling={"type": "linear", "factor": 4},
+            tie_word_embeddings=True,
+        ),
+        dtype=torch.float16,
+        verbatim_config=True,
+        edit_tensors=_add_equal_head,
+    ),
+    "llama-llama3-old-layout": TinyModel(
+        _llama_like(
+            "llama",
+            rope_theta=500000.0,
+            rope_scaling={
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 64,
+            },
+            tie_word_embeddings=True,
+        ),
+        dtype=torch.bfloat16,
+        verbatim_config=True,
+    ),
+    "llama-llama3": TinyModel(
+        _llama_like(
+            "llama",
+            hidden_act="gelu",
+            rope_parameters={
+                "rope_type": "llama3",
+                "rope_theta": 3000.0,
+                "factor": 4.0,
+                "low_freq_factor": 0.5,
+                "high_freq_factor": 3.0,
+                "original_max_position_embeddings": 64,
+            },
+            tie_word_embeddings=True,
+        ),
+        edit_tensors=_add_different_head,
+    ),
+    "mistral-window-linear": TinyModel(
+        _llama_like(
+            "mistral",
+            hidden_size=192,
+            num_attention_heads=3,
+            sliding_window=WINDOW,
+            rope_parameters={"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0},
+        ),
+        dtype=torch.float16,
+    ),
+    "qwen2-window-on-last-layers": TinyModel(
+        _llama_like(
+            "qwen2",
+            num_hidden_layers=3,
+            use_sliding_window=True,
+            sliding_window=WINDOW,
+            max_window_layers=1,
+        ),
+        dtype=torch.bfloat16,
+        verbatim_config=True,
+    ),
+    "qwen2-window-off-yarn-old-layout": TinyModel(
+        _llama_like(
+            "qwen2",
+            hidden_size=448,
+            num_attention_heads=7,
+            use_sliding_window=False,
+            sliding_window=WINDOW,
+            max_window_layers=0,
+            max_position_embeddings=64,
+            rope_theta=1000000.0,
+            rope_scaling={"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+        ),
+        verbatim_config=True,
+    ),
+    "qwen2-window-on-no-layer-yarn-mscale": TinyModel(
+        _llama_like(
+            "qwen2",
+            use_sliding_window=True,
+            sliding_window=WINDOW,
+            max_window_layers=2,
+            rope_scaling={"rope_type": "yarn", "factor": 8.0, "mscale": 0.5, "mscale_all_dim": 1.5},
+            tie_word_embeddings=True,
+        ),
+        verbatim_config=True,
+        edit_tensors=_keep_only_head,
+    ),
+    "qwen3-defaults": TinyModel(
+        _llama_like("qwen3", num_attention_heads=4, tie_word_embeddings=True),
+        dtype=torch.bfloat16,
+        verbatim_config=True,
+    ),
+    "qwen3-layer-types-yarn-options": TinyModel(
+        _llama_like(
+            "qwen3",
+            head_dim=64,
+            attention_bias=True,
+            rms_norm_eps=0.05,
+            use_sliding_window=True,
+            sliding_window=WINDOW,
+            layer_types=["sliding_attention", "full_attention"],
+            rope_parameters={
+                "rope_type": "yarn",
+                "rope_theta": 5000.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 64,
+                "attention_factor": 1.3,
+                "beta_fast": 6.0,
+                "beta_slow": 0.5,
+                "truncate": False,
+            },
+        )
+    ),
+    "gpt2": TinyModel(_gpt2(scale_attn_by_inverse_layer_idx=True, layer_norm_epsilon=0.01)),
+    "gpt2-no-prefix": TinyModel(_gpt2(), verbatim_config=True, edit_tensors=_as_first_gpt2_release),
+    "gpt2-untied-unscaled": TinyModel(
+        _gpt2(
+            n_inner=192,
+            activation_function="relu",
+            scale_attn_weights=False,
+            reorder_and_upcast_attn=True,
+            tie_word_embeddings=False,
+        ),
+        dtype=torch.float16,
+    ),
+}
+
+
+@torch.no_grad()
+def _randomize(model: torch.nn.Module, seed: int) -> None:
+    """Layers keep their input's scale, and logits get a standard deviation of about 3."""
+    generator = torch.Generator().manual_seed(seed)
+    config = model.config
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            mean, deviation = 0, 0.3
+        elif parameter.dim() == 1:
+            mean, deviation = 1, 0.3
+        elif name.endswith(("embed_tokens.weight", "wte.weight", "wpe.weight", "lm_head.weight")):
+            mean, deviation = 0, 3 / config.hidden_size**0.5
+        else:
+            num_inputs = parameter.shape[0 if config.model_type == "gpt2" else 1]
+            mean, deviation = 0, 1 / num_inputs**0.5
+        parameter.normal_(mean, deviation, generator=generator)
+        # Unscaled scores would otherwise make attention a hard choice, which rounding can flip.
+        if "c_attn" in name and not config.scale_attn_weights:
+            parameter[..., : config.hidden_size] /= 6
+
+
+def write_tiny_model(name: str, folder: Path) -> Path:
+    """Writes TINY_MODELS[name] into `folder`. It has no tokenizer, so prompts are token ids."""
+    tiny = TINY_MODELS[name]
+    # transformers edits the nested parts of a config in place, so it gets a copy.
+    config_text = json.dumps(tiny.config)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(config_text)))
+    _randomize(model, zlib.crc32(name.encode()))
+    model.to(tiny.dtype).save_pretrained(folder, max_shard_size="400KB" if tiny.sharded else "1GB")
+    assert (folder / "model.safetensors.index.json").exists() == tiny.sharded
+
+    if tiny.verbatim_config:
+        (folder / "config.json").write_text(config_text)
+    if tiny.edit_tensors:
+        path = folder / "model.safetensors"
+        tensors = {key: data.clone() for key, data in load_file(path).items()}
+        save_file(tiny.edit_tensors(tensors), path, metadata={"format": "pt"})
+    return folder
