@@ -1,0 +1,1 @@
+baton_test(engine_test DEPS baton_engine)

@@ -1,0 +1,157 @@
+// The CPU back end dressed as a GPU, so that the engine's GPU paths run anywhere.
+//
+// It runs work only when somebody waits for it, which exposes host memory that is reused too soon,
+// and it accounts for memory as a driver would, libraries and graphs included.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "kernels/backend.h"
+#include "kernels/cpu/cpu_backend.h"
+
+namespace baton {
+
+inline constexpr size_t kMiB = size_t{1} << 20;
+
+// What a test sets beforehand, and what it may read at any time.
+struct FakeGpuState {
+  size_t total_bytes = 1024 * kMiB;
+  size_t other_process_bytes = 0;
+  size_t bytes_per_graph = kMiB / 4;
+
+  std::atomic<size_t> used_bytes = 0;
+  std::atomic<size_t> peak_bytes = 0;
+  std::atomic<int> graph_launches = 0;
+  std::atomic<int> synchronizations = 0;
+  // Waits for an event behind which more work was already enqueued.
+  std::atomic<int> overlapped_waits = 0;
+};
+
+class FakeGpu final : public Backend {
+ public:
+  explicit FakeGpu(FakeGpuState& state) : state_(state) {}
+
+  DeviceInfo device() const override { return {.name = "fake GPU"}; }
+  MemoryInfo memory() const override {
+    return {.total_bytes = state_.total_bytes,
+            .free_bytes = state_.total_bytes - state_.other_process_bytes - state_.used_bytes,
+            .used_bytes = state_.used_bytes};
+  }
+  absl::Status Prepare(const OpShapes& shapes) override { return cpu_->Prepare(shapes); }
+  DType activation_dtype() const override { return cpu_->activation_dtype(); }
+
+  absl::StatusOr<Buffer> Allocate(size_t bytes) override {
+    ABSL_ASSIGN_OR_RETURN(Buffer buffer, cpu_->Allocate(bytes));
+    Take(bytes);
+    auto free = [this, bytes, deleter = buffer.get_deleter()](void* data) {
+      deleter(data);
+      state_.used_bytes -= bytes;
+    };
+    return Buffer(buffer.release(), std::move(free));
+  }
+  absl::StatusOr<Buffer> AllocateHost(size_t bytes) override { return cpu_->AllocateHost(bytes); }
+  absl::StatusOr<LoadedWeight> LoadWeight(const WeightSource& source) override {
+    ABSL_ASSIGN_OR_RETURN(LoadedWeight loaded, cpu_->LoadWeight(source));
+    Take(loaded.size_bytes);
+    return loaded;
+  }
+
+  void CopyToDevice(void* device, const void* host, size_t bytes) override {
+    Defer(&Backend::CopyToDevice, device, host, bytes);
+  }
+  void CopyToHost(void* host, const void* device, size_t bytes) override {
+    Defer(&Backend::CopyToHost, host, device, bytes);
+  }
+  void Zero(void* device, size_t bytes) override { Defer(&Backend::Zero, device, bytes); }
+  std::unique_ptr<Event> CreateEvent() override { return std::make_unique<FakeEvent>(*this); }
+  void Synchronize() override {
+    ++state_.synchronizations;
+    RunUpTo(num_enqueued());
+  }
+  std::unique_ptr<Graph> Capture(absl::FunctionRef<void()> enqueue) override {
+    Ops stream = std::exchange(pending_, {});
+    enqueue();
+    Take(state_.bytes_per_graph);
+    return std::make_unique<FakeGraph>(*this, std::exchange(pending_, std::move(stream)));
+  }
+
+  void Embed(const EmbedArgs& args) override { Defer(&Backend::Embed, args); }
+  void AddNorm(const AddNormArgs& args) override { Defer(&Backend::AddNorm, args); }
+  void Linear(const LinearArgs& args) override {
+    if (!std::exchange(library_loaded_, true)) Take(kLibraryBytes);
+    Defer(&Backend::Linear, args);
+  }
+  void RopeStore(const RopeStoreArgs& args) override { Defer(&Backend::RopeStore, args); }
+  void PlanAttention(const Batch& batch) override { Defer(&Backend::PlanAttention, batch); }
+  void Attention(const AttentionArgs& args) override { Defer(&Backend::Attention, args); }
+  void Sample(const SampleArgs& args) override { Defer(&Backend::Sample, args); }
+
+ private:
+  using Ops = std::deque<std::function<void()>>;
+
+  // More than the engine's reserve, so only a warm-up can account for it.
+  static constexpr size_t kLibraryBytes = 300 * kMiB;
+
+  class FakeEvent final : public Event {
+   public:
+    explicit FakeEvent(FakeGpu& gpu) : gpu_(gpu) {}
+    void Record() override { point_ = gpu_.num_enqueued(); }
+    void Wait() override {
+      gpu_.state_.overlapped_waits += point_ < gpu_.num_enqueued();
+      gpu_.RunUpTo(point_);
+    }
+
+   private:
+    FakeGpu& gpu_;
+    size_t point_ = 0;
+  };
+
+  class FakeGraph final : public Graph {
+   public:
+    FakeGraph(FakeGpu& gpu, Ops ops) : gpu_(gpu), ops_(std::move(ops)) {}
+    void Launch() override {
+      ++gpu_.state_.graph_launches;
+      gpu_.pending_.insert(gpu_.pending_.end(), ops_.begin(), ops_.end());
+    }
+
+   private:
+    FakeGpu& gpu_;
+    const Ops ops_;
+  };
+
+  template <typename Op, typename... Args>
+  void Defer(Op op, const Args&... args) {
+    pending_.push_back([=, this] { (cpu_.get()->*op)(args...); });
+  }
+
+  size_t num_enqueued() const { return num_run_ + pending_.size(); }
+
+  void RunUpTo(size_t point) {
+    for (; num_run_ < point; ++num_run_) {
+      pending_.front()();
+      pending_.pop_front();
+    }
+    cpu_->Synchronize();
+  }
+
+  void Take(size_t bytes) {
+    state_.used_bytes += bytes;
+    state_.peak_bytes = std::max(state_.peak_bytes.load(), state_.used_bytes.load());
+  }
+
+  FakeGpuState& state_;
+  const std::unique_ptr<Backend> cpu_ = CreateCpuBackend(1);
+  Ops pending_;
+  size_t num_run_ = 0;
+  bool library_loaded_ = false;
+};
+
+}  // namespace baton

@@ -1,0 +1,51 @@
+// What an operator can choose about an engine. Each field is the command-line flag of that name.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "kernels/tensor.h"
+
+namespace baton {
+
+enum class DeviceKind : uint8_t { kAuto, kCpu, kCuda };
+enum class LoadFormat : uint8_t {
+  kAuto,   // The checkpoint's weights.
+  kDummy,  // Random weights, from config.json alone.
+};
+
+// Engine::Create checks every field, and chooses a value for each one that is unset.
+struct EngineOptions {
+  std::filesystem::path model_folder;
+  // Empty is the name of the folder.
+  std::string served_model_name;
+  // The text of a Jinja template that replaces the model's own.
+  std::string chat_template;
+  LoadFormat load_format = LoadFormat::kAuto;
+
+  // kAuto is CUDA if there is a usable GPU.
+  DeviceKind device = DeviceKind::kAuto;
+  int device_index = 0;
+  // Unset is the checkpoint's 16-bit type, or bfloat16 if it has none. The CPU computes in float.
+  std::optional<DType> dtype;
+  // Of the CPU back end; 0 is one per core.
+  int threads = 0;
+
+  // Unset is the model's own limit, or what the KV cache holds if that is less.
+  std::optional<int> max_model_len;
+  // Unset is 256 on a GPU and 64 on the CPU.
+  std::optional<int> max_num_seqs;
+  // The token budget of one step. Unset is 8,192 on a GPU and 512 on the CPU.
+  std::optional<int> max_num_batched_tokens;
+  // The share of a GPU's memory that this process may hold.
+  double gpu_memory_utilization = 0.9;
+  // The size of the KV cache. Unset is as large as memory allows.
+  std::optional<int64_t> kv_cache_tokens;
+  bool enable_prefix_caching = true;
+  // Launches every op by itself, instead of replaying graphs.
+  bool enforce_eager = false;
+};
+
+}  // namespace baton

@@ -1,0 +1,198 @@
+#include "worker/engine/executor.h"
+
+#include <algorithm>
+
+#include "absl/log/check.h"
+#include "absl/status/status_macros.h"
+#include "kernels/kv_layout.h"
+
+namespace baton {
+namespace {
+
+// A step's newcomers upload their cached prefixes too, which can be far more than its budget.
+constexpr size_t kStagedTokensPerBudgetToken = 16;
+
+KvCache LayerCache(const ModelSpec& spec, DType dtype) {
+  return {.dtype = dtype, .num_kv_heads = spec.num_kv_heads, .head_dim = spec.head_dim};
+}
+
+}  // namespace
+
+std::vector<int> GraphBatchSizes(int max_num_seqs) {
+  std::vector<int> sizes;
+  // Padding costs little while a step is bound by reading the weights. Past 256 the gaps widen, so
+  // that the number of graphs stays small.
+  for (int size = 1; size < max_num_seqs;) {
+    sizes.push_back(size);
+    size += std::min(size, size < 64 ? 8 : 16 * CeilDiv(size + 1, 256));
+  }
+  sizes.push_back(max_num_seqs);
+  return sizes;
+}
+
+size_t KvBlockBytes(const ModelSpec& spec, DType dtype) {
+  return LayerCache(spec, dtype).block_bytes() * spec.num_layers();
+}
+
+absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(const ModelSpec& spec,
+                                                           const DecoderLimits& limits,
+                                                           Backend& backend, Decoder& decoder) {
+  std::unique_ptr<Executor> executor(new Executor(spec, limits, backend, decoder));
+  ABSL_RETURN_IF_ERROR(executor->AllocateBuffers());
+  return executor;
+}
+
+Executor::Executor(const ModelSpec& spec, const DecoderLimits& limits, Backend& backend,
+                   Decoder& decoder)
+    : spec_(spec),
+      limits_(limits),
+      backend_(backend),
+      decoder_(decoder),
+      max_staged_tokens_(limits.max_model_len +
+                         kStagedTokensPerBudgetToken * limits.max_num_tokens) {}
+
+Executor::~Executor() { backend_.Synchronize(); }
+
+absl::Status Executor::AllocateBuffers() {
+  const size_t num_rows = limits_.max_num_seqs;
+  const size_t input_bytes =
+      MaxStepBytes(limits_.max_num_tokens, limits_.max_num_seqs, limits_.max_model_len);
+  const size_t result_bytes = num_rows * sizeof(SampleResult);
+  ABSL_ASSIGN_OR_RETURN(token_table_,
+                        backend_.Allocate(num_rows * limits_.max_model_len * sizeof(int32_t)));
+  ABSL_ASSIGN_OR_RETURN(inputs_, backend_.Allocate(input_bytes));
+  ABSL_ASSIGN_OR_RETURN(results_, backend_.Allocate(result_bytes));
+  ABSL_ASSIGN_OR_RETURN(sample_scratch_,
+                        backend_.Allocate(num_rows * spec_.vocab_size * sizeof(float)));
+  // Sampling leaves the fields that nobody asked for unwritten, and they are copied all the same.
+  backend_.Zero(results_.get(), result_bytes);
+  for (Staging& staging : staging_) {
+    ABSL_ASSIGN_OR_RETURN(staging.tokens,
+                          backend_.AllocateHost(max_staged_tokens_ * sizeof(int32_t)));
+    ABSL_ASSIGN_OR_RETURN(staging.inputs, backend_.AllocateHost(input_bytes));
+    ABSL_ASSIGN_OR_RETURN(staging.results, backend_.AllocateHost(result_bytes));
+    staging.done = backend_.CreateEvent();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Executor::AllocateKvCache(int num_blocks) {
+  CHECK_EQ(num_launched_, num_finished_);
+  graphs_.clear();
+  caches_.clear();
+  kv_storage_.reset();
+  KvCache cache = LayerCache(spec_, backend_.activation_dtype());
+  cache.num_blocks = num_blocks;
+  const size_t layer_bytes = cache.block_bytes() * num_blocks;
+  ABSL_ASSIGN_OR_RETURN(kv_storage_, backend_.Allocate(layer_bytes * spec_.num_layers()));
+  for (int layer = 0; layer < spec_.num_layers(); ++layer) {
+    cache.data = ArrayAt<std::byte>(kv_storage_.get(), layer * layer_bytes);
+    caches_.push_back(cache);
+  }
+  return absl::OkStatus();
+}
+
+void Executor::WarmUpPrefill() {
+  for (int num_tokens = limits_.max_num_tokens; num_tokens > 1; num_tokens /= 2) {
+    const int longest = limits_.max_model_len - 1;
+    const int num_seqs = std::min(CeilDiv(num_tokens, longest), limits_.max_num_seqs);
+    RunDummyStep(num_seqs, std::min(num_tokens / num_seqs, longest));
+  }
+}
+
+void Executor::WarmUpDecode() {
+  for (const int size : GraphBatchSizes(limits_.max_num_seqs)) RunDummyStep(size, 1);
+}
+
+// The sequences hold token 0 throughout, and keep all their KV in block 0.
+void Executor::RunDummyStep(int num_seqs, int tokens_per_seq) {
+  std::vector<Sequence> sequences(num_seqs);
+  StepPlan plan = {.num_tokens = num_seqs * tokens_per_seq, .num_samples = num_seqs};
+  for (int row = 0; row < num_seqs; ++row) {
+    Sequence& sequence = sequences[row];
+    sequence.row = row;
+    sequence.tokens.resize(tokens_per_seq);
+    sequence.block_table.resize(CeilDiv(tokens_per_seq, kBlockSize));
+    plan.entries.push_back(
+        {.sequence = &sequence, .num_tokens = tokens_per_seq, .admitted = true, .samples = true});
+  }
+  Launch(plan);
+  Wait();
+}
+
+void Executor::CaptureGraphs() {
+  for (const int size : GraphBatchSizes(limits_.max_num_seqs)) {
+    DecodeGraph& decode = graphs_[size];
+    decode.graph = backend_.Capture([&] { decode.logits = Forward(StepShape::Decode(size)); });
+  }
+  WarmUpDecode();  // A graph takes its device memory, and extra time, when it first runs.
+}
+
+void Executor::Launch(const StepPlan& plan) {
+  CHECK_LT(num_launched_ - num_finished_, kMaxStepsInFlight);
+  Staging& staging = staging_[num_launched_++ % kMaxStepsInFlight];
+  UploadAdmitted(plan, staging);
+
+  StepShape shape = StepShape::Of(plan);
+  const DecodeGraph* decode = nullptr;
+  if (!graphs_.empty() && shape.num_decode_seqs == shape.num_seqs) {
+    const auto& [size, graph] = *graphs_.lower_bound(shape.num_seqs);
+    shape = StepShape::Decode(size);
+    decode = &graph;
+  }
+  const PackedStep packed = PackStep(plan, shape, limits_.max_model_len, staging.inputs.get());
+  backend_.CopyToDevice(inputs_.get(), staging.inputs.get(), packed.size_bytes);
+  if (decode != nullptr) decode->graph->Launch();
+  const Matrix logits = decode != nullptr ? decode->logits : Forward(shape);
+
+  staging.num_results = plan.num_samples;
+  if (plan.num_samples > 0) {
+    backend_.Sample({
+        .logits = logits.Top(plan.num_samples),
+        .params = ArrayAt<SampleParams>(inputs_.get(), StepLayout(shape).sample_params),
+        .biases = ArrayAt<LogitBias>(inputs_.get(), packed.biases),
+        .token_table = token_table(),
+        .results = static_cast<SampleResult*>(results_.get()),
+        .scratch = static_cast<float*>(sample_scratch_.get()),
+    });
+    backend_.CopyToHost(staging.results.get(), results_.get(),
+                        plan.num_samples * sizeof(SampleResult));
+  }
+  staging.done->Record();
+}
+
+// Cached prefixes go up too: penalties look at the whole sequence.
+void Executor::UploadAdmitted(const StepPlan& plan, Staging& staging) {
+  size_t num_staged = 0;
+  for (const StepEntry& entry : plan.entries) {
+    if (!entry.admitted) continue;
+    const std::vector<int32_t>& tokens = entry.sequence->tokens;
+    if (num_staged + tokens.size() > max_staged_tokens_) {
+      backend_.Synchronize();
+      num_staged = 0;
+    }
+    int32_t* staged = static_cast<int32_t*>(staging.tokens.get()) + num_staged;
+    std::ranges::copy(tokens, staged);
+    backend_.CopyToDevice(token_table() + entry.sequence->row * limits_.max_model_len, staged,
+                          tokens.size() * sizeof(int32_t));
+    num_staged += tokens.size();
+  }
+}
+
+Matrix Executor::Forward(const StepShape& shape) {
+  const StepLayout layout(shape);
+  return decoder_.Forward(BatchAt(inputs_.get(), shape), token_table(),
+                          ArrayAt<int32_t>(inputs_.get(), layout.token_indices),
+                          ArrayAt<int32_t>(inputs_.get(), layout.logit_rows), shape.num_logit_rows,
+                          caches_);
+}
+
+std::span<const SampleResult> Executor::Wait() {
+  CHECK_LT(num_finished_, num_launched_);
+  const Staging& staging = staging_[num_finished_++ % kMaxStepsInFlight];
+  staging.done->Wait();
+  return {static_cast<const SampleResult*>(staging.results.get()),
+          static_cast<size_t>(staging.num_results)};
+}
+
+}  // namespace baton

@@ -1,0 +1,104 @@
+// Runs planned steps on a device, without waiting for them.
+//
+// Each running sequence has a row of the token table, in device memory. Sampling appends to the row
+// and the next step reads from it, so a step can be launched before the host has seen its input.
+//
+// Called by the thread that drives the back end. The back end and the decoder must outlive it.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "worker/engine/step_inputs.h"
+#include "worker/model/decoder.h"
+#include "worker/scheduler/sequence.h"
+
+namespace baton {
+
+// One step runs while the next is prepared; a third would only make newcomers wait longer.
+inline constexpr int kMaxStepsInFlight = 2;
+
+// The batch sizes that have a graph, in rising order. The last is max_num_seqs.
+std::vector<int> GraphBatchSizes(int max_num_seqs);
+
+// What one block of the KV cache takes, over all layers.
+size_t KvBlockBytes(const ModelSpec& spec, DType dtype);
+
+class Executor {
+ public:
+  // Allocates all but the KV cache. `limits` are the decoder's.
+  static absl::StatusOr<std::unique_ptr<Executor>> Create(const ModelSpec& spec,
+                                                          const DecoderLimits& limits,
+                                                          Backend& backend, Decoder& decoder);
+  // Waits for the steps in flight.
+  ~Executor();
+
+  // These four are for start-up: they need an idle device, and spoil the cache and the rows.
+
+  // Replaces the cache, and drops the graphs, which hold its address.
+  absl::Status AllocateKvCache(int num_blocks);
+  // Run steps of every order of size, so that libraries load their kernels and take their memory.
+  // One block of cache is enough.
+  void WarmUpPrefill();
+  void WarmUpDecode();
+  // From now on, a step in which every sequence has one token replays a graph. After WarmUpDecode.
+  void CaptureGraphs();
+
+  // Enqueues a step that has just been planned. The plan is not read afterwards.
+  void Launch(const StepPlan& plan);
+  // Sleeps until the oldest step in flight has run. Returns a result for each of its entries that
+  // samples, valid until the next Launch.
+  std::span<const SampleResult> Wait();
+
+ private:
+  // The host's side of one step in flight.
+  struct Staging {
+    Buffer tokens;  // Of the sequences that the step admits.
+    Buffer inputs;
+    Buffer results;
+    int num_results = 0;
+    std::unique_ptr<Event> done;
+  };
+
+  struct DecodeGraph {
+    std::unique_ptr<Graph> graph;
+    Matrix logits;
+  };
+
+  Executor(const ModelSpec& spec, const DecoderLimits& limits, Backend& backend, Decoder& decoder);
+
+  absl::Status AllocateBuffers();
+  void UploadAdmitted(const StepPlan& plan, Staging& staging);
+  Matrix Forward(const StepShape& shape);
+  void RunDummyStep(int num_seqs, int tokens_per_seq);
+  int32_t* token_table() const { return static_cast<int32_t*>(token_table_.get()); }
+
+  const ModelSpec spec_;
+  const DecoderLimits limits_;
+  Backend& backend_;
+  Decoder& decoder_;
+  const size_t max_staged_tokens_;
+
+  // The stream orders the steps, so the device needs only one of each.
+  Buffer token_table_;  // [max_num_seqs][max_model_len]
+  Buffer inputs_;
+  Buffer results_;
+  Buffer sample_scratch_;
+  Buffer kv_storage_;
+  std::vector<KvCache> caches_;        // By layer.
+  std::map<int, DecodeGraph> graphs_;  // By batch size.
+
+  std::array<Staging, kMaxStepsInFlight> staging_;
+  int64_t num_launched_ = 0;
+  int64_t num_finished_ = 0;
+};
+
+}  // namespace baton

@@ -1,0 +1,148 @@
+#include "worker/engine/step_inputs.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/kv_layout.h"
+
+namespace baton {
+namespace {
+
+// Of every array, so that kernels may use their widest loads.
+constexpr size_t kAlignment = 16;
+
+// Writes the arrays that the forward pass reads. Returns the length of the block tables.
+int PackBatch(const StepPlan& plan, const StepShape& shape, int row_length, void* buffer) {
+  const StepLayout layout(shape);
+  auto* token_indices = ArrayAt<int32_t>(buffer, layout.token_indices);
+  auto* positions = ArrayAt<int32_t>(buffer, layout.positions);
+  auto* slots = ArrayAt<int32_t>(buffer, layout.slots);
+  auto* query_starts = ArrayAt<int32_t>(buffer, layout.query_starts);
+  auto* seq_lens = ArrayAt<int32_t>(buffer, layout.seq_lens);
+  auto* block_table_starts = ArrayAt<int32_t>(buffer, layout.block_table_starts);
+  auto* logit_rows = ArrayAt<int32_t>(buffer, layout.logit_rows);
+  auto* block_tables = ArrayAt<int32_t>(buffer, layout.block_tables);
+
+  int seq = 0;
+  int token = 0;
+  int num_logit_rows = 0;
+  int num_blocks = 0;
+  for (const StepEntry& entry : plan.entries) {
+    const Sequence& sequence = *entry.sequence;
+    const int seq_len = entry.start + entry.num_tokens;
+    query_starts[seq] = token;
+    seq_lens[seq] = seq_len;
+    block_table_starts[seq] = num_blocks;
+    for (int position = entry.start; position < seq_len; ++position, ++token) {
+      const BlockId block = sequence.block_table[position / kBlockSize];
+      token_indices[token] = sequence.row * row_length + position;
+      positions[token] = position;
+      slots[token] = block * kBlockSize + position % kBlockSize;
+    }
+    if (entry.samples) logit_rows[num_logit_rows++] = token - 1;
+    const int table_length = CeilDiv(seq_len, kBlockSize);
+    std::copy_n(sequence.block_table.begin(), table_length, block_tables + num_blocks);
+    num_blocks += table_length;
+    ++seq;
+  }
+
+  for (; seq < shape.num_seqs; ++seq, ++token) {
+    query_starts[seq] = token;
+    seq_lens[seq] = 0;
+    block_table_starts[seq] = 0;
+    token_indices[token] = token_indices[0];  // Padding is embedded too, so it needs a real id.
+    positions[token] = 0;
+    slots[token] = -1;
+  }
+  query_starts[seq] = token;
+  std::fill(logit_rows + num_logit_rows, logit_rows + shape.num_logit_rows, 0);
+  return num_blocks;
+}
+
+// Returns the number of biases.
+int PackSampling(const StepPlan& plan, int row_length, SampleParams* params, LogitBias* biases) {
+  int num_biases = 0;
+  for (const StepEntry& entry : plan.entries) {
+    if (!entry.samples) continue;
+    const Sequence& sequence = *entry.sequence;
+    SampleParams& row = *params++;
+    row = sequence.sampling;
+    row.token_start = sequence.row * row_length;
+    row.position = entry.start + entry.num_tokens;
+    row.num_prompt_tokens = sequence.num_prompt_tokens;
+    row.bias_start = num_biases;
+    row.num_biases = static_cast<int>(sequence.biases.size());
+    std::ranges::copy(sequence.biases, biases + num_biases);
+    num_biases += row.num_biases;
+  }
+  return num_biases;
+}
+
+size_t BiasesOffset(const StepLayout& layout, size_t num_blocks) {
+  return RoundUp(layout.block_tables + num_blocks * sizeof(int32_t), kAlignment);
+}
+
+}  // namespace
+
+StepShape StepShape::Of(const StepPlan& plan) {
+  StepShape shape = {.num_tokens = plan.num_tokens,
+                     .num_seqs = static_cast<int>(plan.entries.size()),
+                     .num_logit_rows = plan.num_samples};
+  for (const StepEntry& entry : plan.entries) {
+    if (entry.num_tokens == 1 && shape.max_query_len == 0) {
+      ++shape.num_decode_seqs;
+    } else {
+      shape.max_query_len = std::max(shape.max_query_len, entry.num_tokens);
+    }
+  }
+  return shape;
+}
+
+StepLayout::StepLayout(const StepShape& shape) {
+  size_t end = 0;
+  const auto place = [&end](int count, size_t element_bytes) {
+    return std::exchange(end, RoundUp(end + count * element_bytes, kAlignment));
+  };
+  token_indices = place(shape.num_tokens, sizeof(int32_t));
+  positions = place(shape.num_tokens, sizeof(int32_t));
+  slots = place(shape.num_tokens, sizeof(int32_t));
+  query_starts = place(shape.num_seqs + 1, sizeof(int32_t));
+  seq_lens = place(shape.num_seqs, sizeof(int32_t));
+  block_table_starts = place(shape.num_seqs, sizeof(int32_t));
+  logit_rows = place(shape.num_logit_rows, sizeof(int32_t));
+  sample_params = place(shape.num_logit_rows, sizeof(SampleParams));
+  block_tables = end;
+}
+
+size_t MaxStepBytes(int max_num_tokens, int max_num_seqs, int max_model_len) {
+  const StepLayout layout(
+      {.num_tokens = max_num_tokens, .num_seqs = max_num_seqs, .num_logit_rows = max_num_seqs});
+  const size_t num_seqs = max_num_seqs;
+  return BiasesOffset(layout, num_seqs * CeilDiv(max_model_len, kBlockSize)) +
+         num_seqs * kMaxLogitBiases * sizeof(LogitBias);
+}
+
+PackedStep PackStep(const StepPlan& plan, const StepShape& shape, int row_length, void* buffer) {
+  const StepLayout layout(shape);
+  const size_t biases = BiasesOffset(layout, PackBatch(plan, shape, row_length, buffer));
+  const int num_biases =
+      PackSampling(plan, row_length, ArrayAt<SampleParams>(buffer, layout.sample_params),
+                   ArrayAt<LogitBias>(buffer, biases));
+  return {.biases = biases, .size_bytes = biases + num_biases * sizeof(LogitBias)};
+}
+
+Batch BatchAt(void* buffer, const StepShape& shape) {
+  const StepLayout layout(shape);
+  return {.num_tokens = shape.num_tokens,
+          .num_seqs = shape.num_seqs,
+          .num_decode_seqs = shape.num_decode_seqs,
+          .max_query_len = shape.max_query_len,
+          .positions = ArrayAt<int32_t>(buffer, layout.positions),
+          .slots = ArrayAt<int32_t>(buffer, layout.slots),
+          .query_starts = ArrayAt<int32_t>(buffer, layout.query_starts),
+          .seq_lens = ArrayAt<int32_t>(buffer, layout.seq_lens),
+          .block_table_starts = ArrayAt<int32_t>(buffer, layout.block_table_starts),
+          .block_tables = ArrayAt<int32_t>(buffer, layout.block_tables)};
+}
+
+}  // namespace baton
