@@ -1,0 +1,1 @@
+baton_test(dispatch_test DEPS baton_dispatch)
