@@ -1,4 +1,5 @@
 add_subdirectory(text)
 add_subdirectory(dispatch)
 
-baton_library(baton_router PCH messages DEPS baton_dispatch baton_text baton_proto)
+baton_library(baton_router PCH messages
+  DEPS baton_dispatch baton_text baton_proto absl::random_random)

@@ -1,0 +1,189 @@
+#include "router/coordinator.h"
+
+#include <span>
+#include <utility>
+
+#include "absl/base/no_destructor.h"
+#include "absl/strings/str_cat.h"
+
+namespace baton {
+namespace {
+
+class NullObserver final : public Observer {
+ public:
+  void OnFirstToken(std::string_view, const FirstTokenStats&) override {}
+  void OnStep(std::string_view, int, std::span<const double>) override {}
+  void OnRequestEnd(std::string_view, const RequestStats&) override {}
+  void OnGauges(std::string_view, const ModelGauges&) override {}
+};
+
+Observer& ObserverOf(const RouterOptions& options) {
+  static absl::NoDestructor<NullObserver> nobody;
+  return options.observer != nullptr ? *options.observer : *nobody;
+}
+
+absl::Status ToStatus(const v1::SequenceError& error) {
+  const auto code = static_cast<absl::StatusCode>(error.code());
+  return {code == absl::StatusCode::kOk ? absl::StatusCode::kInternal : code, error.message()};
+}
+
+absl::Status CallerLeft() { return absl::CancelledError("the request was cancelled"); }
+
+}  // namespace
+
+Coordinator::Coordinator(const RouterOptions& options)
+    : observer_(ObserverOf(options)),
+      max_stream_buffer_bytes_(options.max_stream_buffer_bytes),
+      dispatcher_(options.max_queued_requests) {}
+
+void Coordinator::AddWorker(WorkerId id, const v1::Hello& hello,
+                            std::shared_ptr<WorkerChannel> channel) {
+  dispatcher_.AddWorker(id, hello);
+  workers_.emplace(id, Worker{hello.model().name(), std::move(channel)});
+  gauges_.try_emplace(hello.model().name());
+}
+
+void Coordinator::RemoveWorker(WorkerId id, const absl::Status& status) {
+  dispatcher_.RemoveWorker(id, status);
+  workers_.erase(id);
+}
+
+void Coordinator::ApplyReport(WorkerId id, const v1::Report& report, TimePoint now) {
+  const std::vector<Progress> advanced = dispatcher_.ApplyReport(id, report);
+  StepStats step;
+  step.output_gaps.reserve(advanced.size());
+  for (const Progress& progress : advanced) Advance(progress, now, step);
+  if (step.generated_tokens > 0) {
+    observer_.OnStep(workers_.at(id).model, step.generated_tokens, step.output_gaps);
+  }
+  // A second pass, so that a client is woken once a step however many choices it has.
+  for (const Progress& progress : advanced) Publish(progress.request, now);
+}
+
+void Coordinator::Reject(const Arrival& arrival, absl::Status status, TimePoint now) {
+  EndUnstarted(arrival, "", Outcome::kRejected, std::move(status), now);
+}
+
+bool Coordinator::Admit(const Arrival& arrival, const ServedModel& model, TimePoint now) {
+  if (absl::Status status = dispatcher_.Reserve(model.name()); !status.ok()) {
+    EndUnstarted(arrival, model.name(), Outcome::kRejected, std::move(status), now);
+    return false;
+  }
+  ++gauges_.at(model.name()).current.num_waiting;
+  return true;
+}
+
+void Coordinator::Start(Arrival arrival, std::shared_ptr<const ServedModel> model,
+                        absl::StatusOr<PreparedRequest> prepared, TimePoint now) {
+  const std::string& name = model->name();
+  const bool cancelled = arrival.buffer->cancelled();
+  if (cancelled || !prepared.ok()) {
+    dispatcher_.Release(name);
+    --gauges_.at(name).current.num_waiting;
+    EndUnstarted(arrival, name, cancelled ? Outcome::kAbort : Outcome::kRejected,
+                 cancelled ? CallerLeft() : prepared.status(), now);
+    return;
+  }
+
+  const RequestId id = arrival.id;
+  const auto& prompt = prepared->job.submit.token_ids();
+  arrival.buffer->Open(std::move(prepared->id), name, {prompt.begin(), prompt.end()});
+  requests_.emplace(id, std::make_unique<ActiveRequest>(std::move(arrival), model, prepared->job,
+                                                        std::move(prepared->output)));
+  dispatcher_.Enqueue(id, name, std::move(prepared->job), now);
+}
+
+void Coordinator::Cancel(RequestId id, TimePoint now) {
+  if (requests_.contains(id)) End(id, Outcome::kAbort, CallerLeft(), now);
+}
+
+void Coordinator::Settle(TimePoint now) {
+  Decisions decisions = dispatcher_.Dispatch(now);
+  for (auto& [worker, message] : decisions.messages) {
+    workers_.at(worker).channel->Send(std::move(message));
+  }
+  for (const auto& [id, time_in_queue] : decisions.placements) {
+    requests_.at(id)->AddQueueTime(time_in_queue);
+  }
+  for (const auto& [id, status] : decisions.failures) End(id, Outcome::kError, status, now);
+
+  ReportGauges();
+  for (auto& [buffer, last_output] : endings_) {
+    if (last_output.ok()) {
+      buffer->Finish(*std::move(last_output));
+    } else {
+      buffer->Fail(last_output.status());
+    }
+  }
+  endings_.clear();
+}
+
+void Coordinator::Advance(const Progress& progress, TimePoint now, StepStats& step) {
+  const auto found = requests_.find(progress.request);
+  // Another of its choices failed earlier in this report.
+  if (found == requests_.end()) return;
+  if (progress.output->has_error()) {
+    End(progress.request, Outcome::kError, ToStatus(progress.output->error()), now);
+    return;
+  }
+
+  ActiveRequest& request = *found->second;
+  const bool was_waiting = !request.first_token().has_value();
+  if (request.Advance(progress.choice, *progress.output, now, step)) {
+    dispatcher_.CancelChoice(progress.request, progress.choice);
+  }
+  if (was_waiting) {
+    ModelGauges& gauges = gauges_.at(request.model().name()).current;
+    --gauges.num_waiting;
+    ++gauges.num_running;
+    observer_.OnFirstToken(request.model().name(), *request.first_token());
+  }
+}
+
+void Coordinator::Publish(RequestId id, TimePoint now) {
+  const auto found = requests_.find(id);
+  if (found == requests_.end()) return;
+  ActiveRequest& request = *found->second;
+  if (request.finished()) {
+    End(id, request.outcome(), request.TakeDelta(), now);
+    return;
+  }
+  if (request.arrival().delivery == Delivery::kWhole || !request.has_delta()) return;
+  if (request.arrival().buffer->Push(request.TakeDelta())) return;
+  End(id, Outcome::kAbort,
+      absl::ResourceExhaustedError(absl::StrCat(
+          "the client left more than ", max_stream_buffer_bytes_, " bytes of the stream unread")),
+      now);
+}
+
+void Coordinator::End(RequestId id, Outcome outcome, absl::StatusOr<v1::Completion> last_output,
+                      TimePoint now) {
+  const auto node = requests_.extract(id);
+  const ActiveRequest& request = *node.mapped();
+  dispatcher_.Cancel(id);
+  ModelGauges& gauges = gauges_.at(request.model().name()).current;
+  --(request.first_token().has_value() ? gauges.num_running : gauges.num_waiting);
+  observer_.OnRequestEnd(request.model().name(), request.Stats(outcome, now));
+  endings_.push_back({request.arrival().buffer, std::move(last_output)});
+}
+
+void Coordinator::EndUnstarted(const Arrival& arrival, std::string_view model, Outcome outcome,
+                               absl::Status status, TimePoint now) {
+  observer_.OnRequestEnd(model,
+                         {.outcome = outcome, .end_to_end_time = ToSeconds(now - arrival.time)});
+  endings_.push_back({arrival.buffer, std::move(status)});
+}
+
+void Coordinator::ReportGauges() {
+  for (auto& [model, gauges] : gauges_) {
+    const PoolStats pool = dispatcher_.stats(model);
+    gauges.current.num_workers = pool.num_workers;
+    gauges.current.kv_cache_usage =
+        pool.num_blocks > 0 ? static_cast<double>(pool.num_used_blocks) / pool.num_blocks : 0;
+    if (gauges.current == gauges.reported) continue;
+    gauges.reported = gauges.current;
+    observer_.OnGauges(model, gauges.current);
+  }
+}
+
+}  // namespace baton

@@ -1,0 +1,83 @@
+// Owns the dispatcher and carries out its decisions: sends to workers, writes to clients' buffers
+// and tells the observer. Every request that reaches it ends exactly once. Only the router's thread
+// calls it, and calls Settle after each event.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "baton/v1/worker.pb.h"
+#include "router/active_request.h"
+#include "router/dispatch/dispatcher.h"
+#include "router/observer.h"
+#include "router/prepare.h"
+#include "router/router.h"
+#include "router/served_model.h"
+
+namespace baton {
+
+class Coordinator {
+ public:
+  explicit Coordinator(const RouterOptions& options);
+
+  void AddWorker(WorkerId id, const v1::Hello& hello, std::shared_ptr<WorkerChannel> channel);
+  void RemoveWorker(WorkerId id, const absl::Status& status);
+  void ApplyReport(WorkerId id, const v1::Report& report, TimePoint now);
+
+  // Ends a request that names no served model.
+  void Reject(const Arrival& arrival, absl::Status status, TimePoint now);
+  // Either ends the request, or returns true and holds a place in the queue for Start.
+  bool Admit(const Arrival& arrival, const ServedModel& model, TimePoint now);
+  void Start(Arrival arrival, std::shared_ptr<const ServedModel> model,
+             absl::StatusOr<PreparedRequest> prepared, TimePoint now);
+  // Does nothing before Start, which looks for itself whether the caller has left.
+  void Cancel(RequestId id, TimePoint now);
+
+  // Places what can be placed, and lets workers, observer and clients know what has happened.
+  void Settle(TimePoint now);
+
+ private:
+  // Held back until the observer is up to date, so that a client that has its reply finds it in the
+  // metrics.
+  struct Ending {
+    std::shared_ptr<OutputBuffer> buffer;
+    absl::StatusOr<v1::Completion> last_output;
+  };
+
+  struct Gauges {
+    ModelGauges current;
+    ModelGauges reported;
+  };
+
+  struct Worker {
+    std::string model;
+    std::shared_ptr<WorkerChannel> channel;
+  };
+
+  void Advance(const Progress& progress, TimePoint now, StepStats& step);
+  void Publish(RequestId id, TimePoint now);
+  void End(RequestId id, Outcome outcome, absl::StatusOr<v1::Completion> last_output,
+           TimePoint now);
+  void EndUnstarted(const Arrival& arrival, std::string_view model, Outcome outcome,
+                    absl::Status status, TimePoint now);
+  void ReportGauges();
+
+  Observer& observer_;
+  size_t max_stream_buffer_bytes_;
+  Dispatcher dispatcher_;
+  absl::flat_hash_map<WorkerId, Worker> workers_;
+  absl::flat_hash_map<RequestId, std::unique_ptr<ActiveRequest>> requests_;
+  // By model.
+  std::map<std::string, Gauges, std::less<>> gauges_;
+  std::vector<Ending> endings_;
+};
+
+}  // namespace baton

@@ -1,0 +1,67 @@
+// The bounded mailbox between the router's thread, which writes a request's output, and the
+// transport that reads it through a Generation. Safe from any thread. The reader's callback runs
+// with no lock held.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "baton/v1/inference.pb.h"
+#include "router/generation.h"
+
+namespace baton {
+
+class OutputBuffer {
+ public:
+  // `on_cancel` tells the writer that the reader has left. It runs under the buffer's lock, so
+  // never after Finish or Fail has returned.
+  OutputBuffer(size_t max_bytes, absl::AnyInvocable<void()> on_cancel);
+
+  // The writer's side: Open, any number of Push, then Finish; or Fail at any point. `id` and
+  // `model` go into every output.
+  void Open(std::string id, std::string model, std::vector<int32_t> prompt_token_ids);
+  // Returns false, and drops `delta`, if the reader lags by too much.
+  [[nodiscard]] bool Push(v1::Completion delta);
+  void Finish(v1::Completion last_delta);
+  // The reader gets what is buffered first.
+  void Fail(absl::Status status);
+  bool cancelled() const;
+
+  // The reader's side, as Generation describes it.
+  void Next(Generation::Callback callback);
+  void Cancel();
+  std::span<const int32_t> prompt_token_ids() const { return prompt_token_ids_; }
+
+ private:
+  void Append(v1::Completion delta);
+  // Serves a waiting reader if there is something to read. May destroy the buffer.
+  void DeliverAndUnlock(std::unique_lock<std::mutex> lock);
+
+  const size_t max_bytes_;
+  // Constant after Open.
+  std::string id_;
+  std::string model_;
+  std::vector<int32_t> prompt_token_ids_;
+
+  mutable std::mutex mutex_;
+  // Empty once either side has ended.
+  absl::AnyInvocable<void()> on_cancel_;
+  Generation::Callback reader_;
+  std::optional<v1::Completion> unread_;
+  size_t unread_bytes_ = 0;
+  absl::Status error_;
+  bool cancelled_ = false;
+};
+
+// The entry of `completion` for the choice `index`, added if there is none.
+v1::Choice& FindOrAddChoice(v1::Completion& completion, int index);
+
+}  // namespace baton

@@ -1,0 +1,98 @@
+// The core that gRPC and HTTP share: it validates and tokenizes requests, places them on workers
+// and turns the workers' tokens back into text. It speaks the messages of inference.proto, with the
+// errors listed there.
+//
+// Every method is safe from any thread and returns without waiting. Callbacks run on one of the
+// router's threads, or inside the call that takes them, and must not block.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "baton/v1/inference.pb.h"
+#include "baton/v1/worker.pb.h"
+#include "router/dispatch/dispatcher.h"
+#include "router/generation.h"
+#include "router/observer.h"
+
+namespace baton {
+
+struct RouterOptions {
+  // Requests per model that may wait for a worker, those still being tokenized included. One more
+  // gets RESOURCE_EXHAUSTED.
+  int max_queued_requests = 1024;
+  // Threads that render templates and tokenize.
+  int num_text_threads = 2;
+  // Output that a stream's client may leave unread, as serialized. Beyond it the request ends with
+  // RESOURCE_EXHAUSTED.
+  size_t max_stream_buffer_bytes = size_t{1} << 20;
+  // Whether a special token that is typed in a chat message, such as "<|im_end|>", stays plain
+  // text. If not it becomes that token, as in transformers.
+  bool escape_special_tokens = false;
+
+  // These three are called on the router's thread, at any time until its destructor has returned.
+  // May be null.
+  Observer* observer = nullptr;
+  // Called after a worker was accepted or lost, with how many now serve. May be empty.
+  std::function<void(int num_workers)> on_workers_changed;
+  // Called when a worker's model card cannot be served. May be empty.
+  std::function<void(std::string_view address, const absl::Status& cause)> on_worker_refused;
+};
+
+// The router's way to one attached worker. Called from one router thread, and must not block.
+class WorkerChannel {
+ public:
+  virtual ~WorkerChannel() = default;
+
+  // Messages must arrive in order. They may be dropped once the worker is lost.
+  virtual void Send(v1::RouterMessage message) = 0;
+  // The router will not use this worker. The transport should end the stream.
+  virtual void Refuse(const absl::Status& cause) = 0;
+};
+
+class Router {
+ public:
+  template <typename T>
+  using Callback = absl::AnyInvocable<void(absl::StatusOr<T>) &&>;
+
+  explicit Router(RouterOptions options);
+  // Ends open requests with UNAVAILABLE. Stop the servers and worker links first; only a Generation
+  // may outlive the router.
+  ~Router();
+
+  Router(const Router&) = delete;
+  Router& operator=(const Router&) = delete;
+
+  // Every error, a refusal too, comes through Generation::Next.
+  Generation Generate(v1::GenerateRequest request, Delivery delivery);
+  Generation Chat(v1::ChatRequest request, Delivery delivery);
+
+  // `done` is called exactly once.
+  void Tokenize(v1::TokenizeRequest request, Callback<v1::TokenizeResponse> done);
+  void Detokenize(v1::DetokenizeRequest request, Callback<v1::DetokenizeResponse> done);
+
+  // The models that have a worker, by name.
+  v1::ListModelsResponse ListModels() const;
+  // Whether any worker can serve.
+  bool ready() const;
+
+  // The side that workers' transports call, in this order for each attachment. `address` names the
+  // worker in logs and errors. A worker that reconnects gets a new id.
+  WorkerId AttachWorker(std::string address, v1::Hello hello,
+                        std::shared_ptr<WorkerChannel> channel);
+  void DeliverReport(WorkerId worker, v1::Report report);
+  // Ends the worker's requests with UNAVAILABLE. Does nothing for a worker that was refused.
+  void DetachWorker(WorkerId worker, absl::Status cause);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace baton
