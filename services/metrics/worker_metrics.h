@@ -1,0 +1,17 @@
+// A worker's Prometheus metrics, which describe its engine. docs/metrics.md lists them, and their
+// names are a promise. No count shares a name with the router's, so that a sum over a whole cluster
+// counts nothing twice. Safe from any thread.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace baton {
+
+struct EngineStats;
+
+// In Prometheus's text format. `prefix` must satisfy IsValidMetricsPrefix.
+std::string WorkerMetricsText(std::string_view prefix, std::string_view model, int block_size,
+                              const EngineStats& stats);
+
+}  // namespace baton

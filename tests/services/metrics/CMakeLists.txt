@@ -1,0 +1,1 @@
+baton_test(metrics_test DEPS baton_metrics)
