@@ -1,4 +1,4 @@
-"""Holds the include rules of docs/architecture.md, also through the headers that a file includes."""
+"""Holds the include rules of docs/architecture.md, also through included headers."""
 
 import functools
 import re
