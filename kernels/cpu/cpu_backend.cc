@@ -1,0 +1,139 @@
+#include "kernels/cpu/cpu_backend.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <string_view>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/cpu/attention.h"
+#include "kernels/cpu/host.h"
+#include "kernels/cpu/linear.h"
+#include "kernels/cpu/panels.h"
+#include "kernels/cpu/rowwise.h"
+#include "kernels/cpu/sample.h"
+#include "kernels/cpu/stream.h"
+#include "kernels/cpu/targets.h"
+#include "kernels/cpu/thread_pool.h"
+// Highway's list of targets follows ours.
+#include "hwy/targets.h"
+
+namespace baton {
+namespace {
+
+std::string_view InstructionSetName() {
+  const int64_t best = hwy::SupportedAndGeneratedTargets().front();
+  return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
+}
+
+// Ops run on the stream's thread, which leads the pool. The caller's thread touches what they use
+// only while the stream is empty.
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(int num_threads) : pool_(num_threads) {}
+
+  DeviceInfo device() const override {
+    const int num_threads = pool_.num_threads();
+    return {.name = absl::StrCat("CPU (", InstructionSetName(), ", ", num_threads,
+                                 num_threads == 1 ? " thread)" : " threads)"),
+            .is_host = true};
+  }
+
+  MemoryInfo memory() const override { return cpu::ReadHostMemory(); }
+
+  absl::Status Prepare(const OpShapes& shapes) override {
+    if (shapes.head_dim <= 0 || shapes.head_dim % cpu::kHeadDimMultiple != 0) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the CPU back end needs a head_dim that is a multiple of ",
+                       cpu::kHeadDimMultiple, ", not ", shapes.head_dim));
+    }
+    if (shapes.num_heads <= 0 || shapes.num_kv_heads <= 0 ||
+        shapes.num_heads % shapes.num_kv_heads != 0) {
+      return absl::InvalidArgumentError(absl::StrCat(shapes.num_heads,
+                                                     " attention heads cannot share ",
+                                                     shapes.num_kv_heads, " KV heads evenly"));
+    }
+    random_dtype_ = shapes.dtype;
+    attention_.emplace(shapes, pool_);
+    return absl::OkStatus();
+  }
+
+  DType activation_dtype() const override { return DType::kF32; }
+
+  absl::StatusOr<Buffer> Allocate(size_t bytes) override { return cpu::MapMemory(bytes); }
+  absl::StatusOr<Buffer> AllocateHost(size_t bytes) override { return cpu::MapMemory(bytes); }
+
+  absl::StatusOr<LoadedWeight> LoadWeight(const WeightSource& source) override {
+    stream_.Synchronize();
+    ABSL_ASSIGN_OR_RETURN(LoadedWeight loaded, cpu::PackWeight(source, random_dtype_, pool_));
+    if (source.cols > linear_workspace_cols_) {
+      ABSL_ASSIGN_OR_RETURN(linear_workspace_, Allocate(cpu::LinearWorkspaceBytes(source.cols)));
+      linear_workspace_cols_ = source.cols;
+    }
+    return loaded;
+  }
+
+  void CopyToDevice(void* device, const void* host, size_t bytes) override {
+    Copy(device, host, bytes);
+  }
+  void CopyToHost(void* host, const void* device, size_t bytes) override {
+    Copy(host, device, bytes);
+  }
+  void Zero(void* device, size_t bytes) override {
+    if (bytes > 0) stream_.Enqueue([=] { std::memset(device, 0, bytes); });
+  }
+
+  std::unique_ptr<Event> CreateEvent() override { return stream_.CreateEvent(); }
+  void Synchronize() override { stream_.Synchronize(); }
+  std::unique_ptr<Graph> Capture(absl::FunctionRef<void()> enqueue) override {
+    return stream_.Capture(enqueue);
+  }
+
+  void Embed(const EmbedArgs& args) override {
+    stream_.Enqueue([this, args] { cpu::Embed(args, pool_); });
+  }
+  void AddNorm(const AddNormArgs& args) override {
+    stream_.Enqueue([this, args] { cpu::AddNorm(args, pool_); });
+  }
+  void Linear(const LinearArgs& args) override {
+    stream_.Enqueue(
+        [this, args] { cpu::Linear(args, static_cast<float*>(linear_workspace_.get()), pool_); });
+  }
+  void RopeStore(const RopeStoreArgs& args) override {
+    stream_.Enqueue([this, args] { cpu::RopeStore(args, pool_); });
+  }
+  void PlanAttention(const Batch& batch) override {
+    stream_.Enqueue([this, batch] { attention_.value().Plan(batch); });
+  }
+  void Attention(const AttentionArgs& args) override {
+    stream_.Enqueue([this, args] { attention_.value().Run(args); });
+  }
+  void Sample(const SampleArgs& args) override {
+    stream_.Enqueue([this, args] { cpu::Sample(args, pool_); });
+  }
+
+ private:
+  void Copy(void* to, const void* from, size_t bytes) {
+    if (bytes > 0) stream_.Enqueue([=] { std::memcpy(to, from, bytes); });
+  }
+
+  cpu::ThreadPool pool_;
+  DType random_dtype_ = DType::kBF16;
+  std::optional<cpu::PagedAttention> attention_;
+  // Serves the widest weight loaded so far.
+  Buffer linear_workspace_;
+  int linear_workspace_cols_ = 0;
+  // Last, so that it finishes its ops before what they use is destroyed.
+  cpu::Stream stream_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> CreateCpuBackend(int num_threads) {
+  if (num_threads <= 0) num_threads = cpu::CountUsableCores(cpu::AllowedCpus());
+  return std::make_unique<CpuBackend>(num_threads);
+}
+
+}  // namespace baton

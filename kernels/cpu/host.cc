@@ -1,0 +1,163 @@
+#include "kernels/cpu/host.h"
+
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <fstream>
+#include <memory>
+#include <numeric>
+#include <optional>
+#include <set>
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+
+namespace baton::cpu {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kHugePageBytes = size_t{2} << 20;
+
+// The number at `index` among those that open a file. "max" and -1, which mean no limit, are absent
+// like a missing file.
+std::optional<int64_t> ReadNumber(const fs::path& path, int index = 0) {
+  std::ifstream file(path);
+  int64_t number = -1;
+  for (int i = 0; i <= index; ++i) file >> number;
+  if (!file || number < 0) return std::nullopt;
+  return number;
+}
+
+// The number on the line that starts with the word `key`, or 0.
+int64_t ReadField(const fs::path& path, std::string_view key) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    std::istringstream words(line);
+    std::string name;
+    int64_t number = 0;
+    if (words >> name >> number && name == key) return number;
+  }
+  return 0;
+}
+
+// The folders of this process's cgroup and its ancestors, under a version 1 `controller` or, if
+// that is empty, under version 2. In a container only the topmost may exist.
+std::vector<fs::path> CgroupFolders(const fs::path& root, std::string_view controller) {
+  std::vector<fs::path> folders;
+  std::ifstream file(root / "proc/self/cgroup");
+  for (std::string line; std::getline(file, line);) {
+    // A line is id:controller,controller:path.
+    const std::vector<std::string_view> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (fields.size() != 3) continue;
+    const std::vector<std::string_view> controllers = absl::StrSplit(fields[1], ',');
+    if (std::ranges::find(controllers, controller) == controllers.end()) continue;
+    folders.push_back(root / "sys/fs/cgroup" / controller);
+    for (const fs::path& name : fs::path(fields[2]).relative_path()) {
+      folders.push_back(folders.back() / name);
+    }
+  }
+  return folders;
+}
+
+// What the two versions call the same things.
+struct MemoryController {
+  std::string_view name;
+  std::string_view limit_file;
+  std::string_view usage_file;
+  std::string_view active_cache_key;
+  std::string_view inactive_cache_key;
+};
+constexpr MemoryController kMemoryControllers[] = {
+    {"", "memory.max", "memory.current", "active_file", "inactive_file"},
+    {"memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file",
+     "total_inactive_file"},
+};
+
+}  // namespace
+
+std::vector<int> AllowedCpus() {
+  std::vector<int> cpus;
+  cpu_set_t mask;
+  if (sched_getaffinity(0, sizeof(mask), &mask) != 0) {
+    // The host has more CPUs than a mask holds.
+    cpus.resize(std::thread::hardware_concurrency());
+    std::iota(cpus.begin(), cpus.end(), 0);
+    return cpus;
+  }
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &mask)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+int CountUsableCores(std::span<const int> cpus, const fs::path& root) {
+  std::set<int64_t> first_siblings;
+  for (const int cpu : cpus) {
+    const fs::path folder = root / absl::StrCat("sys/devices/system/cpu/cpu", cpu);
+    first_siblings.insert(ReadNumber(folder / "topology/thread_siblings_list").value_or(cpu));
+  }
+  int64_t cores = std::ssize(first_siblings);
+  const auto apply_quota = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {
+    if (quota && period > 0) cores = std::min(cores, *quota / *period);
+  };
+  for (const fs::path& folder : CgroupFolders(root, "")) {
+    apply_quota(ReadNumber(folder / "cpu.max"), ReadNumber(folder / "cpu.max", 1));
+  }
+  for (const fs::path& folder : CgroupFolders(root, "cpu")) {
+    apply_quota(ReadNumber(folder / "cpu.cfs_quota_us"), ReadNumber(folder / "cpu.cfs_period_us"));
+  }
+  return std::max<int>(cores, 1);
+}
+
+MemoryInfo ReadHostMemory(const fs::path& root) {
+  constexpr int64_t kKiB = 1024;
+  int64_t total = ReadField(root / "proc/meminfo", "MemTotal:") * kKiB;
+  int64_t available = ReadField(root / "proc/meminfo", "MemAvailable:") * kKiB;
+  for (const MemoryController& controller : kMemoryControllers) {
+    for (const fs::path& folder : CgroupFolders(root, controller.name)) {
+      const std::optional<int64_t> limit = ReadNumber(folder / controller.limit_file);
+      if (!limit) continue;
+      const int64_t usage = ReadNumber(folder / controller.usage_file).value_or(0);
+      const int64_t cache = ReadField(folder / "memory.stat", controller.active_cache_key) +
+                            ReadField(folder / "memory.stat", controller.inactive_cache_key);
+      total = std::min(total, *limit);
+      available = std::min(available, *limit - std::clamp<int64_t>(usage - cache, 0, *limit));
+    }
+  }
+  const int64_t resident = ReadField(root / "proc/self/status", "VmRSS:") * kKiB;
+  return {.total_bytes = static_cast<size_t>(total),
+          .free_bytes = static_cast<size_t>(available),
+          .used_bytes = static_cast<size_t>(resident)};
+}
+
+absl::StatusOr<Buffer> MapMemory(size_t bytes) {
+  // A huge page must start at a multiple of its size, so map enough to slide up to one.
+  const bool huge = bytes >= kHugePageBytes;
+  const size_t mapped_bytes = bytes + (huge ? kHugePageBytes : 1);
+  void* mapping = MAP_FAILED;
+  if (mapped_bytes > bytes) {
+    mapping =
+        mmap(nullptr, mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  }
+  if (mapping == MAP_FAILED) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot allocate ", bytes, " bytes of host memory"));
+  }
+  void* data = mapping;
+  if (huge) {
+    size_t space = mapped_bytes;
+    std::align(kHugePageBytes, bytes, data, space);
+    // Only advice: a kernel without huge pages refuses, and small pages serve.
+    madvise(data, bytes, MADV_HUGEPAGE);
+  }
+  return Buffer(data, [mapping, mapped_bytes](void*) { munmap(mapping, mapped_bytes); });
+}
+
+}  // namespace baton::cpu

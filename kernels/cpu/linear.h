@@ -1,0 +1,20 @@
+// The Linear op over weights laid out as panels.h says. For the thread that leads `pool`.
+//
+// Every output is one chain of multiply-adds over the input features in order. So on one
+// instruction set its bits depend neither on the other rows of the batch nor on the number of
+// threads.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/cpu/thread_pool.h"
+#include "kernels/ops.h"
+
+namespace baton::cpu {
+
+// The workspace that a weight with `cols` columns needs, for any number of input rows.
+size_t LinearWorkspaceBytes(int cols);
+
+void Linear(const LinearArgs& args, float* workspace, ThreadPool& pool);
+
+}  // namespace baton::cpu
