@@ -1,1 +1,1 @@
-baton_library(baton_http PCH messages DEPS baton_router)
+baton_library(baton_http PCH messages DEPS baton_router PkgConfig::utf8proc)

@@ -1,0 +1,177 @@
+#include "services/http/openai_routes.h"
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "router/router.h"
+#include "services/http/errors.h"
+#include "services/http/openai_reply.h"
+#include "services/http/openai_request.h"
+
+namespace baton {
+namespace {
+
+constexpr std::string_view kModelPath = "/v1/models/";
+
+int64_t UnixNow() { return absl::ToUnixSeconds(absl::Now()); }
+
+// Carries one result at a time from a router callback to the connection, which may be gone by then.
+template <typename T>
+class Mailbox : public std::enable_shared_from_this<Mailbox<T>> {
+ public:
+  explicit Mailbox(const HttpRequest& request) : wake_(request.wake) {}
+
+  Router::Callback<T> Sender() {
+    return [self = this->shared_from_this()](absl::StatusOr<T> result) {
+      {
+        const std::scoped_lock lock(self->mutex_);
+        self->result_ = std::move(result);
+      }
+      self->wake_();
+    };
+  }
+
+  std::optional<absl::StatusOr<T>> Take() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(result_, std::nullopt);
+  }
+
+ private:
+  const std::function<void()> wake_;
+  std::mutex mutex_;
+  std::optional<absl::StatusOr<T>> result_;
+};
+
+// Asks the router for one output at a time. While the client is slow, further tokens therefore wait
+// in the router's bounded buffer. Destroying the Generation cancels it.
+class PendingGeneration final : public PendingResponse {
+ public:
+  PendingGeneration(const HttpRequest& request, Generation generation, const ReplyFormat& format)
+      : mailbox_(std::make_shared<Mailbox<v1::Completion>>(request)),
+        generation_(std::move(generation)),
+        writer_(format, UnixNow()),
+        stream_(format.stream) {
+    generation_.Next(mailbox_->Sender());
+  }
+
+  bool Poll(HttpResponse& response) override {
+    const std::optional<absl::StatusOr<v1::Completion>> output = mailbox_->Take();
+    if (!output) return false;
+    if (!output->ok()) {
+      Fail(output->status(), response);
+      return true;
+    }
+    if (stream_ && !std::exchange(streaming_, true)) {
+      response.content_type = "text/event-stream; charset=utf-8";
+      // The second keeps nginx from holding events back.
+      response.headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}};
+    }
+    const v1::Completion& completion = **output;
+    writer_.Append(completion, generation_.prompt_token_ids(), response.body);
+    if (completion.has_usage()) return true;
+    generation_.Next(mailbox_->Sender());
+    return false;
+  }
+
+ private:
+  void Fail(const absl::Status& error, HttpResponse& response) const {
+    if (streaming_) {
+      AppendErrorEvent(ErrorResponse(error).body, response.body);
+    } else {
+      response = ErrorResponse(error);
+    }
+  }
+
+  const std::shared_ptr<Mailbox<v1::Completion>> mailbox_;
+  Generation generation_;
+  ReplyWriter writer_;
+  const bool stream_;
+  // Whether status 200 has gone out.
+  bool streaming_ = false;
+};
+
+template <typename Response>
+class PendingCall final : public PendingResponse {
+ public:
+  explicit PendingCall(const HttpRequest& request)
+      : mailbox_(std::make_shared<Mailbox<Response>>(request)) {}
+
+  Router::Callback<Response> Sender() { return mailbox_->Sender(); }
+
+  bool Poll(HttpResponse& response) override {
+    const std::optional<absl::StatusOr<Response>> result = mailbox_->Take();
+    if (!result) return false;
+    response =
+        result->ok() ? HttpResponse{.body = ReplyJson(**result)} : ErrorResponse(result->status());
+    return true;
+  }
+
+ private:
+  const std::shared_ptr<Mailbox<Response>> mailbox_;
+};
+
+template <typename Request>
+HttpRoute GenerationRoute(std::string path, Router& router,
+                          absl::StatusOr<OpenAiCall<Request>> (*parse)(std::string_view),
+                          Generation (Router::*start)(Request, Delivery)) {
+  return {"POST", std::move(path),
+          [&router, parse, start](const HttpRequest& request) -> HttpReply {
+            absl::StatusOr<OpenAiCall<Request>> call = parse(request.body);
+            if (!call.ok()) return ErrorResponse(call.status());
+            const Delivery delivery = call->format.stream ? Delivery::kStream : Delivery::kWhole;
+            return std::make_unique<PendingGeneration>(
+                request, (router.*start)(std::move(call->request), delivery), call->format);
+          }};
+}
+
+template <typename Request, typename Response>
+HttpRoute CallRoute(std::string path, Router& router,
+                    absl::StatusOr<Request> (*parse)(std::string_view),
+                    void (Router::*start)(Request, Router::Callback<Response>)) {
+  return {"POST", std::move(path),
+          [&router, parse, start](const HttpRequest& request) -> HttpReply {
+            absl::StatusOr<Request> message = parse(request.body);
+            if (!message.ok()) return ErrorResponse(message.status());
+            auto pending = std::make_unique<PendingCall<Response>>(request);
+            (router.*start)(*std::move(message), pending->Sender());
+            return pending;
+          }};
+}
+
+HttpResponse DescribeModel(const Router& router, std::string_view name, int64_t created) {
+  const v1::ListModelsResponse list = router.ListModels();
+  for (const v1::Model& model : list.models()) {
+    if (model.name() == name) return {.body = ModelJson(model, created)};
+  }
+  return ErrorResponse(absl::NotFoundError(absl::StrCat("model \"", name, "\" is not served")));
+}
+
+}  // namespace
+
+std::vector<HttpRoute> OpenAiRoutes(Router& router) {
+  // OpenAI's models have a creation time. The nearest thing here is the router's start.
+  const int64_t created = UnixNow();
+  return {
+      GenerationRoute("/v1/chat/completions", router, ParseChatRequest, &Router::Chat),
+      GenerationRoute("/v1/completions", router, ParseCompletionRequest, &Router::Generate),
+      CallRoute("/tokenize", router, ParseTokenizeRequest, &Router::Tokenize),
+      CallRoute("/detokenize", router, ParseDetokenizeRequest, &Router::Detokenize),
+      {"GET", "/v1/models",
+       [&router, created](const HttpRequest& /*request*/) {
+         return HttpResponse{.body = ModelListJson(router.ListModels(), created)};
+       }},
+      {"GET", absl::StrCat(kModelPath, "*"),
+       [&router, created](const HttpRequest& request) {
+         return DescribeModel(router, request.path.substr(kModelPath.size()), created);
+       }},
+  };
+}
+
+}  // namespace baton

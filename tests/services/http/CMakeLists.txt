@@ -1,0 +1,1 @@
+baton_test(http_test DEPS baton_http)
