@@ -141,7 +141,9 @@ absl::StatusOr<v1::TokenizeResponse> Preparer::Answer(const v1::TokenizeRequest&
 
 absl::StatusOr<v1::DetokenizeResponse> Preparer::Answer(
     const v1::DetokenizeRequest& request) const {
-  // Accepts whatever Tokenize or Generate can return.
+  const int limit = std::max(kMaxDetokenizedTokens, model_.card().max_model_len());
+  ABSL_RETURN_IF_ERROR(CheckCount("token_ids", request.token_ids_size(), limit));
+  // Accepts any id that Tokenize or Generate can return.
   const int vocab_size = std::max(model_.card().vocab_size(), model_.tokenizer().vocab_size());
   ABSL_RETURN_IF_ERROR(CheckTokenIds("token_ids", request.token_ids(), vocab_size));
   v1::DetokenizeResponse response;

@@ -17,6 +17,8 @@ inline constexpr int kMaxCacheSaltBytes = 1024;
 // The limit on n times the prompt's length. Each choice carries the prompt to the worker, and all
 // go in one message.
 inline constexpr int64_t kMaxSubmittedTokens = int64_t{1} << 24;
+// Bounds a Detokenize reply, since one token can be hundreds of bytes. A longer context raises it.
+inline constexpr int kMaxDetokenizedTokens = 1 << 20;
 
 struct PreparedRequest {
   // Completion.id.

@@ -27,12 +27,6 @@ absl::Status CheckRange(std::string_view field, T value, T low,
   return absl::InvalidArgumentError(absl::StrCat(field, " must be ", range, ", not ", value));
 }
 
-absl::Status CheckCount(std::string_view field, size_t count, size_t limit) {
-  if (count <= limit) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(field, " has ", count, " entries; the limit is ", limit));
-}
-
 // Lowest precedence first, since merging overwrites what is set.
 v1::SamplingParams WithDefaults(const v1::SamplingParams& requested, const v1::ModelCard& card) {
   v1::SamplingParams params;
@@ -119,6 +113,12 @@ absl::StatusOr<ResolvedSampling> ResolveSampling(const v1::SamplingParams& reque
                  .stop_token_ids = {params.stop_token_ids().begin(), params.stop_token_ids().end()},
                  .include_stop = params.include_stop_str_in_output(),
                  .skip_special_tokens = params.skip_special_tokens()}};
+}
+
+absl::Status CheckCount(std::string_view field, size_t count, size_t limit) {
+  if (count <= limit) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(field, " has ", count, " entries; the limit is ", limit));
 }
 
 absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids, int vocab_size) {

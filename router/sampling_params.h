@@ -1,6 +1,7 @@
 // Checks a request's SamplingParams and resolves its defaults. Safe from any thread.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -44,6 +45,9 @@ struct ResolvedSampling {
 // drawn at random.
 absl::StatusOr<ResolvedSampling> ResolveSampling(const v1::SamplingParams& requested,
                                                  const v1::ModelCard& card);
+
+// INVALID_ARGUMENT, naming `field`, if it has more than `limit` entries.
+absl::Status CheckCount(std::string_view field, size_t count, size_t limit);
 
 // INVALID_ARGUMENT, naming `field`, if an id is outside the vocabulary.
 absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids, int vocab_size);

@@ -1,0 +1,1 @@
+baton_test(router_test DEPS baton_router)

@@ -1,0 +1,442 @@
+#include "router/router.h"
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_matchers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/synchronization/notification.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "tests/router/fakes.h"
+#include "tests/router/test_models.h"
+
+namespace baton {
+namespace {
+
+using ::absl::StatusCode;
+using ::absl_testing::StatusIs;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::SizeIs;
+
+constexpr v1::FinishReason kGoesOn = v1::FINISH_REASON_UNSPECIFIED;
+constexpr v1::FinishReason kStop = v1::FINISH_REASON_STOP;
+constexpr v1::FinishReason kLength = v1::FINISH_REASON_LENGTH;
+
+v1::SequenceOutput Output(uint64_t sequence_id, std::string_view bytes,
+                          v1::FinishReason reason = kGoesOn) {
+  v1::SequenceOutput output;
+  output.set_sequence_id(sequence_id);
+  for (const unsigned char byte : bytes) output.add_token_ids(byte);
+  output.set_finish_reason(reason);
+  return output;
+}
+
+v1::SequenceOutput EndOfSequence(uint64_t sequence_id) {
+  v1::SequenceOutput output = Output(sequence_id, "", kStop);
+  output.add_token_ids(kByteModelEos);
+  return output;
+}
+
+class RouterTest : public testing::Test {
+ protected:
+  RouterTest() {
+    router_.emplace(RouterOptions{
+        .max_queued_requests = 1,
+        .num_text_threads = 1,
+        .max_stream_buffer_bytes = 100,
+        .observer = &observer_,
+        .on_workers_changed = [this](int count) { worker_counts_.Put(count); },
+        .on_worker_refused = [this](std::string_view,
+                                    const absl::Status& cause) { refusals_.Put(cause); }});
+    worker_ = Attach(ByteModelCard());
+    worker_counts_.Take();
+  }
+
+  // Whatever a test did, each of its requests has had exactly one outcome.
+  void TearDown() override {
+    router_.reset();
+    for (; num_unseen_ends_ > 0 && !observer_.ends.empty(); --num_unseen_ends_) {
+      observer_.ends.Take();
+    }
+    EXPECT_EQ(num_unseen_ends_, 0);
+    EXPECT_TRUE(observer_.ends.empty());
+    observer_.AwaitGauges({});
+  }
+
+  // It holds two sequences at most, since its window is one more than max_num_seqs.
+  std::shared_ptr<FakeWorker> Attach(const v1::ModelCard& card) {
+    auto hello = ParseMessage<v1::Hello>("max_num_seqs: 1 num_blocks: 10");
+    *hello.mutable_model() = card;
+    auto worker = std::make_shared<FakeWorker>();
+    worker->id = router_->AttachWorker("node:1", hello, worker);
+    return worker;
+  }
+
+  void Detach(const FakeWorker& worker) {
+    router_->DetachWorker(worker.id, absl::UnavailableError("socket closed"));
+    worker_counts_.Take();
+  }
+
+  Generation Generate(const std::string& request, Delivery delivery = Delivery::kStream) {
+    ++num_unseen_ends_;
+    return router_->Generate(ParseMessage<v1::GenerateRequest>(request), delivery);
+  }
+
+  // Generates, and waits until the worker has the request. Its choices go to `sequences_`.
+  Generation Start(const std::string& sampling = "", Delivery delivery = Delivery::kStream) {
+    Generation generation = Generate("text: 'Hi' sampling {" + sampling + "}", delivery);
+    const v1::RouterMessage message = worker_->messages.Take();
+    sequences_.clear();
+    for (const v1::Submit& submit : message.submits()) sequences_.push_back(submit.sequence_id());
+    return generation;
+  }
+
+  void Step(const std::vector<v1::SequenceOutput>& outputs) {
+    v1::Report report;
+    report.mutable_outputs()->Add(outputs.begin(), outputs.end());
+    router_->DeliverReport(worker_->id, report);
+  }
+
+  void AskForNext(Generation& generation) {
+    generation.Next([this](absl::StatusOr<v1::Completion> out) { outputs_.Put(std::move(out)); });
+  }
+
+  absl::StatusOr<v1::Completion> Read(Generation& generation) {
+    AskForNext(generation);
+    return outputs_.Take();
+  }
+
+  // Steps the first choice, and reads what that gave.
+  v1::Choice Stream(Generation& generation, std::string_view bytes,
+                    v1::FinishReason reason = kGoesOn) {
+    Step({Output(sequences_[0], bytes, reason)});
+    return Read(generation).value().choices(0);
+  }
+
+  RecordingObserver::End AwaitEnd() {
+    --num_unseen_ends_;
+    return observer_.ends.Take();
+  }
+
+  RecordingObserver observer_;
+  Mailbox<int> worker_counts_;
+  Mailbox<absl::Status> refusals_;
+  Mailbox<absl::StatusOr<v1::Completion>> outputs_;
+  std::optional<Router> router_;
+  std::shared_ptr<FakeWorker> worker_;
+  std::vector<uint64_t> sequences_;
+  int num_unseen_ends_ = 0;
+};
+
+TEST_F(RouterTest, StreamsTextAndEndsWithUsage) {
+  Generation generation = Start();
+  v1::SequenceOutput output = Output(sequences_[0], "a");
+  output.mutable_admission()->set_cached_tokens(1);
+  Step({output});
+  const v1::Completion first = Read(generation).value();
+  EXPECT_EQ(first.model(), "bytes");
+  EXPECT_THAT(first.id(), testing::StartsWith("cmpl-"));
+  EXPECT_EQ(first.choices(0).text(), "a");
+  EXPECT_FALSE(first.has_usage());
+  EXPECT_TRUE(std::ranges::equal(generation.prompt_token_ids(), std::string_view("Hi")));
+
+  Step({EndOfSequence(sequences_[0])});
+  const v1::Completion last = Read(generation).value();
+  EXPECT_EQ(last.id(), first.id());
+  EXPECT_THAT(last.choices(0).token_ids(), ElementsAre(kByteModelEos));
+  EXPECT_EQ(last.choices(0).finish_reason(), kStop);
+  EXPECT_FALSE(last.choices(0).has_stop_token_id());
+  EXPECT_EQ(last.usage().prompt_tokens(), 2);
+  EXPECT_EQ(last.usage().completion_tokens(), 2);
+  EXPECT_EQ(last.usage().cached_tokens(), 1);
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kStop);
+  EXPECT_TRUE(worker_->messages.empty());
+}
+
+TEST_F(RouterTest, HoldsASplitCharacterAndReplacesADanglingOne) {
+  Generation generation = Start();
+  EXPECT_EQ(Stream(generation, "\xF0\x9F").text(), "");
+  EXPECT_EQ(Stream(generation, "\x98\x80").text(), "😀");
+  const v1::Choice last = Stream(generation, "\xF0\x9F", kLength);
+  EXPECT_EQ(last.text(), "\uFFFD");
+  EXPECT_EQ(last.finish_reason(), kLength);
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kLength);
+}
+
+TEST_F(RouterTest, AStopStringCancelsTheSequenceAndDropsLaterTokens) {
+  Generation generation = Start("stop: 'END'");
+  EXPECT_EQ(Stream(generation, "aE").text(), "a");
+  EXPECT_EQ(Stream(generation, "bE").text(), "Eb");
+  EXPECT_EQ(Stream(generation, "N").text(), "");
+  const v1::Choice last = Stream(generation, "Dxyz");
+  EXPECT_EQ(last.text(), "");
+  EXPECT_THAT(last.token_ids(), ElementsAre('D'));
+  EXPECT_EQ(last.finish_reason(), kStop);
+  EXPECT_EQ(last.stop_string(), "END");
+  EXPECT_THAT(worker_->messages.Take().cancels(), ElementsAre(sequences_[0]));
+  EXPECT_EQ(AwaitEnd().stats.generated_tokens, 6);
+  Step({Output(sequences_[0], "late", kLength)});
+}
+
+TEST_F(RouterTest, EndsAsTheStopsSay) {
+  struct Case {
+    std::string sampling;
+    std::string tokens;
+    v1::FinishReason worker_reason;
+    std::string choice;
+  };
+  const std::vector<Case> cases = {
+      {"stop: 'END'", "aEN", kLength, "text: 'aEN' finish_reason: FINISH_REASON_LENGTH"},
+      {"stop: 'END'", "aEND", kLength,
+       "text: 'a' finish_reason: FINISH_REASON_STOP stop_string: 'END'"},
+      {"stop: 'END' include_stop_str_in_output: true", "aENDb", kLength,
+       "text: 'aEND' finish_reason: FINISH_REASON_STOP stop_string: 'END'"},
+      {"stop: 'END' stop_token_ids: 33", "aE!", kStop,
+       "text: 'aE' finish_reason: FINISH_REASON_STOP stop_token_id: 33"},
+      {"stop_token_ids: 33 include_stop_str_in_output: true", "a!", kStop,
+       "text: 'a!' finish_reason: FINISH_REASON_STOP stop_token_id: 33"},
+  };
+  for (const Case& test : cases) {
+    Generation generation = Start(test.sampling);
+    v1::Choice choice = Stream(generation, test.tokens, test.worker_reason);
+    choice.clear_token_ids();
+    EXPECT_EQ(choice.DebugString(), ParseMessage<v1::Choice>(test.choice).DebugString());
+  }
+}
+
+TEST_F(RouterTest, LogprobsAreFiniteAndCarryTrueBytes) {
+  Generation generation = Start("logprobs: 2");
+  v1::SequenceOutput output = Output(sequences_[0], "\xF0", kLength);
+  *output.add_logprobs() = ParseMessage<v1::SampledLogprobs>(
+      "logprob: -0.5 top_token_ids: [240, 97] top_logprobs: [-0.5, -inf]");
+  Step({output});
+  const v1::PositionLogprobs logprobs = Read(generation).value().choices(0).logprobs(0);
+  EXPECT_EQ(logprobs.chosen().token_bytes(), "\xF0");
+  EXPECT_EQ(logprobs.chosen().logprob(), -0.5);
+  ASSERT_EQ(logprobs.top_size(), 2);
+  EXPECT_EQ(logprobs.top(1).token_bytes(), "a");
+  EXPECT_EQ(logprobs.top(1).logprob(), -9999);
+}
+
+TEST_F(RouterTest, AWholeReplyJoinsItsChoicesInOrderAndIsNoSlowReader) {
+  Generation generation = Start("n: 2 stop: '.'", Delivery::kWhole);
+  Step({Output(sequences_[1], "b.c")});
+  EXPECT_THAT(worker_->messages.Take().cancels(), ElementsAre(sequences_[1]));
+  for (int i = 0; i < 50; ++i) Step({Output(sequences_[1], "x"), Output(sequences_[0], "a")});
+  Step({Output(sequences_[0], "a", kLength)});
+
+  const v1::Completion reply = Read(generation).value();
+  ASSERT_EQ(reply.choices_size(), 2);
+  EXPECT_EQ(reply.choices(0).text(), std::string(51, 'a'));
+  EXPECT_EQ(reply.choices(1).index(), 1);
+  EXPECT_EQ(reply.choices(1).text(), "b");
+  EXPECT_EQ(reply.usage().completion_tokens(), 53);
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kLength);
+}
+
+TEST_F(RouterTest, JoinsTheDeltasThatAReaderMissed) {
+  Generation generation = Start("n: 2");
+  Step({Output(sequences_[1], "x")});
+  Step({Output(sequences_[0], "a"), Output(sequences_[1], "y", kLength)});
+  Step({Output(sequences_[0], "b")});
+  // Whatever is in front of this has reached the buffer.
+  Detach(*worker_);
+
+  const v1::Completion delta = Read(generation).value();
+  ASSERT_EQ(delta.choices_size(), 2);
+  EXPECT_EQ(delta.choices(0).index(), 1);
+  EXPECT_EQ(delta.choices(0).text(), "xy");
+  EXPECT_EQ(delta.choices(0).finish_reason(), kLength);
+  EXPECT_EQ(delta.choices(1).text(), "ab");
+  EXPECT_THAT(delta.choices(1).token_ids(), ElementsAre('a', 'b'));
+  EXPECT_THAT(Read(generation), StatusIs(StatusCode::kUnavailable));
+}
+
+TEST_F(RouterTest, ASlowReaderIsCancelledAlone) {
+  Generation stalled = Start();
+  const uint64_t stalled_sequence = sequences_[0];
+  Generation reading = Start();
+  for (int i = 0; i < 50; ++i) {
+    Step({Output(stalled_sequence, "s"), Output(sequences_[0], "r")});
+    ASSERT_EQ(Read(reading).value().choices(0).text(), "r");
+  }
+  EXPECT_THAT(worker_->messages.Take().cancels(), ElementsAre(stalled_sequence));
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kAbort);
+  ABSL_EXPECT_OK(Read(stalled));
+  EXPECT_THAT(Read(stalled), StatusIs(StatusCode::kResourceExhausted, HasSubstr("unread")));
+}
+
+TEST_F(RouterTest, CancelsWhileTokenizing) {
+  // Keeps the only text thread busy.
+  absl::Notification cancelled;
+  router_->Detokenize({}, [&](const auto&) { cancelled.WaitForNotification(); });
+  Generation generation = Generate("text: 'a'");
+  observer_.AwaitGauges({.num_waiting = 1, .num_workers = 1});
+  generation.Cancel();
+  cancelled.Notify();
+  EXPECT_THAT(Read(generation), StatusIs(StatusCode::kCancelled));
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kAbort);
+  EXPECT_TRUE(worker_->messages.empty());
+}
+
+TEST_F(RouterTest, CancelWakesTheReaderAndStopsEveryChoice) {
+  Generation generation = Start("n: 2");
+  Stream(generation, "a");
+  AskForNext(generation);
+  generation.Cancel();
+  EXPECT_THAT(outputs_.Take(), StatusIs(StatusCode::kCancelled));
+  EXPECT_THAT(worker_->messages.Take().cancels(), ElementsAre(sequences_[0], sequences_[1]));
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kAbort);
+}
+
+TEST_F(RouterTest, DroppingTheHandleCancels) {
+  Start("", Delivery::kWhole);
+  EXPECT_THAT(worker_->messages.Take().cancels(), ElementsAre(sequences_[0]));
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kAbort);
+}
+
+TEST_F(RouterTest, AFullQueueRefusesUntilAQueuedRequestIsCancelled) {
+  Generation running = Start("n: 2");
+  Generation queued = Generate("text: 'q'");
+  Generation refused = Generate("text: 'r'");
+  EXPECT_THAT(Read(refused), StatusIs(StatusCode::kResourceExhausted, HasSubstr("queue")));
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kRejected);
+
+  queued.Cancel();
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kAbort);
+  Generation next = Generate("text: 'n'");
+  Step({EndOfSequence(sequences_[0])});
+  EXPECT_THAT(worker_->messages.Take().submits(0).token_ids(), ElementsAre('n'));
+}
+
+TEST_F(RouterTest, RejectsBeforeAnyOutputAndNeverReportsTheCallersModelName) {
+  Generation unknown = Generate("model: 'other' text: 'a'");
+  EXPECT_THAT(Read(unknown), StatusIs(StatusCode::kNotFound, HasSubstr("other")));
+  EXPECT_EQ(AwaitEnd().model, "");
+
+  // More than the queue holds, so a place that leaked would show.
+  for (int i = 0; i < 5; ++i) {
+    Generation invalid = Generate("text: 'a' sampling { top_p: 2 }");
+    EXPECT_THAT(Read(invalid), StatusIs(StatusCode::kInvalidArgument, HasSubstr("top_p")));
+    const RecordingObserver::End end = AwaitEnd();
+    EXPECT_EQ(end.model, "bytes");
+    EXPECT_EQ(end.stats.outcome, Outcome::kRejected);
+  }
+}
+
+TEST_F(RouterTest, AnErrorInOneChoiceEndsTheRequest) {
+  Generation generation = Start("n: 2");
+  v1::SequenceOutput failed = Output(sequences_[0], "");
+  *failed.mutable_error() = ParseMessage<v1::SequenceError>("code: 13 message: 'broken'");
+  Step({failed, Output(sequences_[1], "a")});
+  EXPECT_THAT(Read(generation), StatusIs(StatusCode::kInternal, "broken"));
+  EXPECT_THAT(worker_->messages.Take().cancels(), ElementsAre(sequences_[1]));
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kError);
+}
+
+TEST_F(RouterTest, LosingTheLastWorkerEndsEverythingUntilOneReturns) {
+  Generation running = Start("n: 2");
+  Generation queued = Generate("text: 'q'");
+  Detach(*worker_);
+  EXPECT_THAT(Read(running),
+              StatusIs(StatusCode::kUnavailable, "worker node:1 was lost: socket closed"));
+  EXPECT_THAT(Read(queued), StatusIs(StatusCode::kUnavailable));
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kError);
+  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kError);
+  EXPECT_FALSE(router_->ready());
+  EXPECT_EQ(router_->ListModels().models_size(), 0);
+  Generation refused = Generate("model: 'bytes' text: 'r'");
+  EXPECT_THAT(Read(refused), StatusIs(StatusCode::kUnavailable));
+
+  worker_ = Attach(ByteModelCard());
+  EXPECT_EQ(worker_counts_.Take(), 1);
+  EXPECT_TRUE(router_->ready());
+  Generation served = Start();
+  EXPECT_EQ(Stream(served, "a").text(), "a");
+}
+
+TEST_F(RouterTest, AGenerationMayOutliveTheRouter) {
+  Generation running = Start();
+  Generation arriving = Generate("text: 'a'");
+  router_.reset();
+  EXPECT_THAT(Read(running), StatusIs(StatusCode::kUnavailable, HasSubstr("shutting down")));
+  EXPECT_THAT(Read(arriving), StatusIs(StatusCode::kUnavailable));
+}
+
+TEST_F(RouterTest, RefusesAWorkerItCannotServeWithTheCause) {
+  v1::ModelCard longer = ByteModelCard();
+  longer.set_max_model_len(128);
+  EXPECT_THAT(Attach(longer)->refusals.Take(),
+              StatusIs(StatusCode::kFailedPrecondition, HasSubstr("max_model_len")));
+  EXPECT_THAT(refusals_.Take().message(), HasSubstr("max_model_len"));
+
+  v1::ModelCard broken = BosModelCard();
+  broken.mutable_text()->set_tokenizer_json("{\"model\":");
+  Attach(broken);
+  EXPECT_THAT(refusals_.Take().message(), HasSubstr("tokenizer.json"));
+  EXPECT_EQ(router_->ListModels().models_size(), 1);
+
+  // Once nobody serves the name, it is free.
+  Detach(*worker_);
+  Attach(longer);
+  worker_counts_.Take();
+  EXPECT_EQ(router_->ListModels().models(0).max_model_len(), 128);
+}
+
+TEST_F(RouterTest, SeveralModelsNeedAName) {
+  const auto other = Attach(BosModelCard());
+  EXPECT_EQ(worker_counts_.Take(), 2);
+  Generation unnamed = Generate("text: 'a'");
+  EXPECT_THAT(Read(unnamed), StatusIs(StatusCode::kInvalidArgument, HasSubstr("bos, bytes")));
+  Generation named = Generate("model: 'bos' text: 'a'");
+  EXPECT_THAT(other->messages.Take().submits(0).token_ids(), ElementsAre(0, 2));
+}
+
+TEST_F(RouterTest, TokenizesAndDetokenizes) {
+  Mailbox<absl::StatusOr<v1::TokenizeResponse>> tokens;
+  router_->Tokenize(
+      ParseMessage<v1::TokenizeRequest>("conversation { messages { role: 'u' content: 'a' } }"),
+      [&](auto response) { tokens.Put(std::move(response)); });
+  EXPECT_THAT(tokens.Take().value().token_ids(), ElementsAre('u', ':', 'a', ';'));
+
+  Mailbox<absl::StatusOr<v1::DetokenizeResponse>> texts;
+  for (const char* request : {"token_ids: [72, 105]", "token_ids: 300"}) {
+    router_->Detokenize(ParseMessage<v1::DetokenizeRequest>(request),
+                        [&](auto response) { texts.Put(std::move(response)); });
+  }
+  EXPECT_EQ(texts.Take().value().text(), "Hi");
+  EXPECT_THAT(texts.Take(), StatusIs(StatusCode::kInvalidArgument, HasSubstr("token_ids")));
+}
+
+TEST_F(RouterTest, ObservesAGapPerOutputButATimePerToken) {
+  Generation generation = Start();
+  observer_.AwaitGauges({.num_waiting = 1, .num_workers = 1});
+  router_->DeliverReport(worker_->id, ParseMessage<v1::Report>(absl::StrCat(
+                                          "outputs { sequence_id: ", sequences_[0],
+                                          " token_ids: 97 admission { queue_seconds: 100 } }"
+                                          "load { num_running: 1 num_used_blocks: 5 }")));
+  observer_.AwaitGauges({.num_running = 1, .num_workers = 1, .kv_cache_usage = 0.5});
+  Step({Output(sequences_[0], "bcde", kLength)});
+  const RequestStats stats = AwaitEnd().stats;
+
+  const FirstTokenStats first = observer_.first_tokens.Take();
+  EXPECT_TRUE(observer_.first_tokens.empty());
+  EXPECT_EQ(first.prompt_tokens, 2);
+  EXPECT_GE(first.queue_time, 100);
+  EXPECT_THAT(observer_.steps.Take().output_gaps, SizeIs(0));
+  const RecordingObserver::Step step = observer_.steps.Take();
+  EXPECT_EQ(step.generated_tokens, 4);
+  ASSERT_THAT(step.output_gaps, SizeIs(1));
+  EXPECT_DOUBLE_EQ(stats.time_per_output_token.value(), step.output_gaps[0] / 4);
+  EXPECT_NEAR(stats.end_to_end_time, first.time_to_first_token + step.output_gaps[0], 1e-9);
+}
+
+}  // namespace
+}  // namespace baton

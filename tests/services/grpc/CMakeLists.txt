@@ -1,0 +1,1 @@
+baton_test(grpc_test DEPS baton_grpc)
