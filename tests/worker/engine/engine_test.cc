@@ -72,13 +72,16 @@ class EngineTest : public testing::Test {
 
 // Random weights make flat distributions, so a wrong KV entry shows far sooner in the logprobs than
 // in the tokens. They are near -5, where a float's last place is 5e-7.
+constexpr float kLogprobTolerance = 1e-5F;
+
 void ExpectSameOutput(const v1::SequenceOutput& actual, const v1::SequenceOutput& expected) {
   ASSERT_FALSE(expected.token_ids().empty()) << expected.error().message();
   ASSERT_THAT(actual.token_ids(), ElementsAreArray(expected.token_ids()));
   EXPECT_EQ(actual.finish_reason(), expected.finish_reason());
   ASSERT_EQ(actual.logprobs_size(), expected.token_ids_size());
   for (int i = 0; i < actual.logprobs_size(); ++i) {
-    ASSERT_NEAR(actual.logprobs(i).logprob(), expected.logprobs(i).logprob(), 1e-5) << i;
+    ASSERT_NEAR(actual.logprobs(i).logprob(), expected.logprobs(i).logprob(), kLogprobTolerance)
+        << i;
   }
 }
 
@@ -117,6 +120,14 @@ std::vector<v1::Submit> MixedSubmits() {
     for (int token = 0; token < kVocabSize; token += 12) submit.add_stop_token_ids(token);
   }
   return submits;
+}
+
+TEST_F(EngineTest, TwoSwappedTokensAreEnoughToFailTheComparison) {
+  Client client(Start());
+  v1::Submit swapped = MakeSubmit(2, 1, 70, 1);
+  swapped.mutable_token_ids()->SwapElements(3, 20);
+  const float expected = client.Run(MakeSubmit(1, 1, 70, 1)).logprobs(0).logprob();
+  EXPECT_GT(std::abs(client.Run(swapped).logprobs(0).logprob() - expected), kLogprobTolerance);
 }
 
 TEST_F(EngineTest, BatchedRunEqualsPlainRun) {

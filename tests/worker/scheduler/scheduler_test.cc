@@ -52,6 +52,7 @@ class Stepper : public Scheduler {
     if (plan == nullptr) return {};
     num_samples_.push_back(plan->num_samples);
     std::vector<Share> shares;
+    shares.reserve(plan->entries.size());
     for (const StepEntry& entry : plan->entries) {
       shares.push_back({entry.sequence->id, entry.start, entry.num_tokens});
     }
