@@ -1,0 +1,96 @@
+// The commands of `baton`, and their options as plain structs; docs/cli.md is their manual. A field
+// is the flag of the same name. A command runs on the main thread, and returns when it is done or,
+// for a server, when it was told to stop.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "router/router.h"
+#include "services/bench/load_generator.h"
+#include "worker/engine/engine_options.h"
+
+namespace baton {
+
+struct ModelSource {
+  // A Hugging Face name, or a folder.
+  std::string model;
+  std::string revision;
+};
+
+struct ListenOptions {
+  std::string host = "127.0.0.1";
+  int port = 8000;
+  int grpc_port = 50051;
+  std::string metrics_prefix = "baton_";
+};
+
+struct ModelOptions {
+  ModelSource source;
+  // A file, or the template itself.
+  std::string chat_template;
+  // The folder and the template's text are filled in from the fields above.
+  EngineOptions engine;
+};
+
+struct ServeCommand {
+  ListenOptions listen;
+  RouterOptions router;
+  ModelOptions model;
+  int workers = 1;
+  // The flags that were set, here or in the environment, and that every worker should get.
+  std::vector<std::string> worker_flags;
+  // The environment variables of all of a worker's flags, which its child processes must not see.
+  std::vector<std::string> worker_variables;
+};
+
+struct RouterCommand {
+  ListenOptions listen;
+  RouterOptions router;
+  std::vector<std::string> workers;
+};
+
+struct WorkerCommand {
+  // A free HTTP port, so that workers share a host with a router by naming a gRPC port alone.
+  ListenOptions listen = {.port = 0};
+  ModelOptions model;
+};
+
+struct ChatCommand {
+  std::string target = "127.0.0.1:50051";
+  std::string model;
+  // Unset means standard input.
+  std::optional<std::string> message;
+  std::string system_prompt;
+  std::optional<float> temperature;
+  std::optional<int32_t> max_tokens;
+  std::optional<int64_t> seed;
+};
+
+struct PullCommand {
+  ModelSource source;
+};
+
+struct TokenizeCommand {
+  ModelSource source;
+  bool no_special = false;
+  bool json = false;
+};
+
+struct BenchCommand {
+  LoadOptions load;
+  bool json = false;
+};
+
+absl::Status Run(const ServeCommand& command);
+absl::Status Run(const RouterCommand& command);
+absl::Status Run(const WorkerCommand& command);
+absl::Status Run(const ChatCommand& command);
+absl::Status Run(const PullCommand& command);
+absl::Status Run(const TokenizeCommand& command);
+absl::Status Run(const BenchCommand& command);
+
+}  // namespace baton

@@ -1,0 +1,55 @@
+// The two ports that every server process has, and the line by which it announces them. For the
+// main thread, but for SetReady.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "services/cli/commands.h"
+#include "services/grpc/server.h"
+#include "services/http/server.h"
+
+namespace baton {
+
+// Both are HOST:PORT.
+struct Addresses {
+  std::string http;
+  std::string grpc;
+};
+
+// "SUBJECT at http://HOST:PORT (gRPC HOST:PORT)" and a newline. Scripts depend on this form.
+std::string FormatAnnouncement(std::string_view subject, const Addresses& addresses);
+std::optional<Addresses> ParseAnnouncement(std::string_view line);
+
+HttpResponse MetricsResponse(std::string text);
+
+class Endpoints {
+ public:
+  // Serves `routes`, /health and /ready over HTTP, and `service` over gRPC. Starts unready.
+  static absl::StatusOr<std::unique_ptr<Endpoints>> Start(const ListenOptions& options,
+                                                          std::vector<HttpRoute> routes,
+                                                          std::shared_ptr<grpc::Service> service);
+
+  const Addresses& addresses() const { return addresses_; }
+
+  // Sets /ready and gRPC health together. From any one thread at a time.
+  void SetReady(bool ready);
+  // Gives responses that are complete a moment to reach their clients, and closes both ports.
+  void Shutdown();
+
+ private:
+  Endpoints() = default;
+
+  std::atomic<bool> ready_ = false;
+  Addresses addresses_;
+  std::unique_ptr<HttpServer> http_;
+  std::unique_ptr<GrpcServer> grpc_;
+};
+
+}  // namespace baton

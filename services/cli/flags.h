@@ -1,0 +1,28 @@
+// Reads the command line and the BATON_<FLAG> variables. Call it before any thread starts.
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "absl/base/log_severity.h"
+#include "absl/status/statusor.h"
+#include "services/cli/commands.h"
+
+namespace baton {
+
+// The answer to --help or --version.
+struct PrintCommand {
+  std::string text;
+};
+
+struct Invocation {
+  std::variant<PrintCommand, ServeCommand, RouterCommand, WorkerCommand, ChatCommand, PullCommand,
+               TokenizeCommand, BenchCommand>
+      command;
+  absl::LogSeverityAtLeast log_level = absl::LogSeverityAtLeast::kInfo;
+};
+
+// The command line wins over the environment. An error names the flag or variable at fault.
+absl::StatusOr<Invocation> ParseInvocation(int argc, const char* const* argv);
+
+}  // namespace baton

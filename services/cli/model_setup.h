@@ -1,0 +1,24 @@
+// From what a command line says of a model to what an engine needs. For the main thread.
+#pragma once
+
+#include <filesystem>
+
+#include "absl/status/statusor.h"
+#include "services/cli/commands.h"
+#include "worker/engine/engine_options.h"
+
+namespace baton {
+
+enum class Fetch {
+  kTextFiles,  // The configuration, tokenizer and template, unless they are cached.
+  kAll,        // The weights too.
+  kNewest,     // All, after asking the hub whether the revision has moved.
+};
+
+// The model's folder. Shows the progress of a download on standard error.
+absl::StatusOr<std::filesystem::path> FetchModel(const ModelSource& source, Fetch fetch);
+
+// Fills in the folder, name and template. What is quick to check is checked before any download.
+absl::StatusOr<EngineOptions> ResolveEngineOptions(const ModelOptions& options);
+
+}  // namespace baton

@@ -1,0 +1,131 @@
+// `baton serve`: a router in this process, and supervised workers in child processes.
+#include <algorithm>
+#include <cerrno>
+#include <filesystem>
+#include <iostream>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/cpu/host.h"
+#include "kernels/cuda_loader.h"
+#include "services/cli/commands.h"
+#include "services/cli/console.h"
+#include "services/cli/main_loop.h"
+#include "services/cli/model_setup.h"
+#include "services/cli/router_node.h"
+#include "services/cli/supervisor.h"
+#include "services/cli/worker_scraper.h"
+
+namespace baton {
+namespace {
+
+// Which part of the host each worker gets.
+struct Placement {
+  std::vector<std::vector<std::string>> flags;  // Per worker.
+  bool shares_gpus = false;
+};
+
+absl::StatusOr<Placement> PlaceWorkers(const EngineOptions& engine, int num_workers) {
+  Placement placement{.flags = std::vector<std::vector<std::string>>(num_workers)};
+  // A lone worker finds its own device, which spares this process from loading CUDA.
+  if (num_workers == 1) return placement;
+
+  const int num_gpus =
+      engine.device == DeviceKind::kCpu ? 0 : CountCudaDevices() - engine.device_index;
+  if (num_gpus <= 0) {
+    if (engine.threads > 0) return placement;
+    const int threads = std::max(1, cpu::CountUsableCores(cpu::AllowedCpus()) / num_workers);
+    for (auto& flags : placement.flags) flags.push_back(absl::StrCat("--threads=", threads));
+    return placement;
+  }
+
+  const int workers_per_gpu = CeilDiv(num_workers, num_gpus);
+  placement.shares_gpus = workers_per_gpu > 1;
+  if (workers_per_gpu * engine.gpu_memory_utilization > 1 && !engine.kv_cache_tokens) {
+    const int percent = 90 / workers_per_gpu;
+    return absl::InvalidArgumentError(
+        absl::StrCat("--workers ", num_workers, " needs as many GPUs, and found ", num_gpus,
+                     ". To let workers share, pass --gpu-memory-utilization ", percent / 100.0,
+                     " or set --kv-cache-tokens."));
+  }
+  for (int index = 0; index < num_workers; ++index) {
+    placement.flags[index] = {
+        "--device=cuda", absl::StrCat("--device-index=", engine.device_index + index % num_gpus)};
+  }
+  return placement;
+}
+
+// Of two equal flags, the later wins.
+std::vector<std::string> WorkerCommandLine(const ServeCommand& command, const EngineOptions& engine,
+                                           const std::vector<std::string>& placement_flags) {
+  std::vector<std::string> line = {"worker", std::filesystem::absolute(engine.model_folder),
+                                   "--host=127.0.0.1", "--port=0", "--grpc-port=0"};
+  line.push_back("--served-model-name=" + engine.served_model_name);
+  line.insert(line.end(), {"--metrics-prefix", command.listen.metrics_prefix});
+  line.insert(line.end(), command.worker_flags.begin(), command.worker_flags.end());
+  line.insert(line.end(), placement_flags.begin(), placement_flags.end());
+  // As text, so that a restarted worker gets the same one whatever became of the file.
+  if (!engine.chat_template.empty()) line.push_back("--chat-template=" + engine.chat_template);
+  return line;
+}
+
+absl::Status Announce(const std::string& model, const Addresses& addresses) {
+  ABSL_RETURN_IF_ERROR(Print(FormatAnnouncement("Baton is serving " + model, addresses)));
+  const std::string target =
+      addresses.grpc == ChatCommand().target ? "" : " --target " + addresses.grpc;
+  std::cerr << absl::StrCat("Try it in another terminal:  ", program_invocation_name, " chat",
+                            target, "\nOpenAI clients take the base URL http://", addresses.http,
+                            "/v1\n");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Run(const ServeCommand& command) {
+  MainLoop loop;
+  WorkerScraper scraper;
+  // The ports come first, so that a taken one is noticed before a download.
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<RouterNode> node,
+                        RouterNode::Start(command.listen, command.router, loop, &scraper));
+  ABSL_ASSIGN_OR_RETURN(const Placement placement,
+                        PlaceWorkers(command.model.engine, command.workers));
+  ABSL_ASSIGN_OR_RETURN(const EngineOptions engine, ResolveEngineOptions(command.model));
+
+  SupervisorOptions options{.hidden_variables = command.worker_variables,
+                            .start_in_turn = placement.shares_gpus};
+  for (const std::vector<std::string>& flags : placement.flags) {
+    options.command_lines.push_back(WorkerCommandLine(command, engine, flags));
+  }
+  options.on_up = [&](int index, const Addresses& addresses) {
+    scraper.Add(index, addresses.http);
+    node->Link(index, addresses.grpc);
+  };
+  options.on_down = [&](int index) {
+    scraper.Remove(index);
+    node->Unlink(index);
+  };
+
+  loop.DeferStopSignals();
+  Supervisor supervisor(std::move(options));
+  // Before the workers go, or the router would take that for a failure.
+  const absl::Cleanup stop_router = [&node] { node->Stop(); };
+  bool announced = false;
+  while (!loop.stop_requested()) {
+    ABSL_RETURN_IF_ERROR(supervisor.Step(loop));
+    ABSL_RETURN_IF_ERROR(node->refusal());
+    if (!announced && node->num_workers() == command.workers) {
+      ABSL_RETURN_IF_ERROR(Announce(engine.served_model_name, node->addresses()));
+      announced = true;
+    }
+  }
+  LOG(INFO) << "Stopping";
+  return absl::OkStatus();
+}
+
+}  // namespace baton

@@ -1,0 +1,110 @@
+#include "services/cli/supervisor.h"
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+
+namespace baton {
+namespace {
+
+constexpr absl::Duration kMinRestartDelay = absl::Milliseconds(250);
+constexpr absl::Duration kMaxRestartDelay = absl::Seconds(30);
+// A worker that stayed up this long is no longer failing repeatedly.
+constexpr absl::Duration kHealthyUptime = absl::Minutes(1);
+constexpr absl::Duration kStopTimeout = absl::Seconds(5);
+
+}  // namespace
+
+Supervisor::Supervisor(SupervisorOptions options)
+    : options_(std::move(options)), workers_(options_.command_lines.size()) {}
+
+Supervisor::~Supervisor() {
+  std::erase_if(workers_, [](const Worker& worker) { return worker.process == nullptr; });
+  for (const Worker& worker : workers_) worker.process->Terminate();
+  const absl::Time deadline = absl::Now() + kStopTimeout;
+  for (const Worker& worker : workers_) {
+    while (!worker.process->ending() && absl::Now() < deadline) {
+      WaitUntilReadable(std::array{worker.process->descriptor()}, deadline);
+      worker.process->Poll();
+    }
+  }
+}
+
+absl::Status Supervisor::Step(const MainLoop& loop) {
+  std::vector<int> descriptors;
+  absl::Time next_start = absl::InfiniteFuture();
+  for (int index = 0; index < std::ssize(workers_); ++index) {
+    const Worker& worker = workers_[index];
+    if (worker.process == nullptr && worker.start_time <= absl::Now()) {
+      ABSL_RETURN_IF_ERROR(Start(index));
+    }
+    if (worker.process != nullptr) {
+      descriptors.push_back(worker.process->descriptor());
+    } else {
+      next_start = std::min(next_start, worker.start_time);
+    }
+    if (options_.start_in_turn && !worker.was_ever_up) break;
+  }
+
+  loop.Sleep(descriptors, next_start);
+  // A service manager signals parent and children at once, and that is no failure.
+  if (loop.stop_requested()) return absl::OkStatus();
+  for (int index = 0; index < std::ssize(workers_); ++index) ABSL_RETURN_IF_ERROR(Poll(index));
+  return absl::OkStatus();
+}
+
+absl::Status Supervisor::Start(int index) {
+  auto process = ChildProcess::Start(options_.command_lines[index], options_.hidden_variables);
+  if (!process.ok()) {
+    return OnEnd(index, absl::StrCat("did not start (", process.status().message(), ")"));
+  }
+  workers_[index].process = *std::move(process);
+  return absl::OkStatus();
+}
+
+absl::Status Supervisor::Poll(int index) {
+  Worker& worker = workers_[index];
+  if (worker.process == nullptr) return absl::OkStatus();
+  for (const std::string& line : worker.process->Poll()) {
+    if (const std::optional<Addresses> addresses = ParseAnnouncement(line)) {
+      worker.up_since = absl::Now();
+      worker.was_ever_up = true;
+      options_.on_up(index, *addresses);
+    }
+  }
+  const std::optional<std::string> ending = worker.process->ending();
+  return ending ? OnEnd(index, *ending) : absl::OkStatus();
+}
+
+absl::Status Supervisor::OnEnd(int index, const std::string& ending) {
+  Worker& worker = workers_[index];
+  if (!worker.was_ever_up) {
+    const bool killed = ending.ends_with("SIGKILL");
+    return absl::UnavailableError(absl::StrCat("worker ", index, " ", ending, " while starting",
+                                               killed ? "; the host may be out of memory" : ""));
+  }
+  const absl::Time now = absl::Now();
+  const absl::Time up_since = std::exchange(worker.up_since, absl::InfiniteFuture());
+  if (up_since != absl::InfiniteFuture()) options_.on_down(index);
+
+  worker.process = nullptr;
+  worker.restart_delay =
+      now - up_since >= kHealthyUptime
+          ? kMinRestartDelay
+          : std::clamp(2 * worker.restart_delay, kMinRestartDelay, kMaxRestartDelay);
+  worker.start_time = now + worker.restart_delay;
+  LOG(WARNING) << "Worker " << index << " " << ending << "; restarting it in "
+               << worker.restart_delay;
+  return absl::OkStatus();
+}
+
+}  // namespace baton
