@@ -1,1 +1,1 @@
-baton_library(baton_bench PCH grpc DEPS baton_proto_grpc)
+baton_library(baton_bench PCH grpc DEPS baton_grpc baton_proto_grpc)

@@ -1,0 +1,1 @@
+baton_test(bench_test DEPS baton_bench)
