@@ -116,8 +116,12 @@ class Translator {
     const char next = Take(1).front();
     if (next == '[') ++class_depth_;
     if (next == ']') --class_depth_;
-    // Doubled, these are set operators to PCRE2 alone.
-    if (next == '|' || next == '~' || (next == '-' && output_.ends_with('-'))) output_ += '\\';
+    // Doubled, these are set operators to PCRE2 alone. A dash that forms a range stays bare.
+    const bool follows_bare_dash = output_.ends_with('-') && !output_.ends_with("\\-");
+    const bool opens_class = output_.ends_with('[') && !output_.ends_with("\\[");
+    if (next == '|' || next == '~' || (next == '-' && (follows_bare_dash || opens_class))) {
+      output_ += '\\';
+    }
     output_ += next;
     return absl::OkStatus();
   }

@@ -234,6 +234,10 @@ REGEXES = [
     r"[\p{L}&&[^\p{Lu}]]+",
     r" ?[^(\s|[.,!?…。])]+",
     r"[||~~!--]",
+    r"[--/]\d|[\--9]+",
+    # In the styles of DeepSeek and of Mistral's Tekken.
+    r"[!\"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+| ?[\p{P}\p{S}]+[\r\n]*|[一-龥぀-ゟ]+",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
 ]
 VARIANTS = {
     **{
