@@ -1,0 +1,224 @@
+// Embed, AddNorm and RopeStore.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status_matchers.h"
+#include "absl/strings/str_format.h"
+#include "tests/kernels/op_test.h"
+#include "tests/kernels/support/device_array.h"
+#include "tests/kernels/support/reference.h"
+
+namespace baton {
+namespace {
+
+class EmbedTest : public OpTest {
+ protected:
+  void Check(int rows, int cols, DType table_dtype, bool with_positions) {
+    SCOPED_TRACE(absl::StrFormat("%d x %d from %s", rows, cols, NameOf(table_dtype)));
+    constexpr int kVocabulary = 1001;
+    constexpr int kNumPositions = 70;
+    const std::vector<HostPart> table = {
+        {random_.Normals(kVocabulary, cols, table_dtype), table_dtype}};
+    const std::vector<HostPart> position_table = {
+        {random_.Normals(kNumPositions, cols, table_dtype), table_dtype}};
+    std::vector<int32_t> token_table = random_.Integers(500, kVocabulary);
+    const std::vector<int32_t> indices = random_.Integers(rows, 500);
+    token_table[indices.front()] = 0;
+    token_table[indices.back()] = kVocabulary - 1;
+    const std::vector<int32_t> positions = random_.Integers(rows, kNumPositions);
+
+    const LoadedWeight weight = LoadParts(backend(), table);
+    const LoadedWeight position_weight = LoadParts(backend(), position_table);
+    const DeviceArray device_token_table(backend(), token_table);
+    const DeviceArray device_indices(backend(), indices);
+    const DeviceArray device_positions(backend(), positions);
+    const DeviceMatrix out(backend(), dtype(), rows, cols);
+    backend().Embed({.out = out.view(),
+                     .table = weight.weight,
+                     .token_table = device_token_table.data(),
+                     .token_indices = device_indices.data(),
+                     .position_table = with_positions ? position_weight.weight : Weight(),
+                     .positions = with_positions ? device_positions.data() : nullptr});
+
+    HostMatrix expected =
+        GatherRows(GatherRows(StackParts(backend(), table), token_table), indices);
+    if (with_positions) {
+      const HostMatrix added = GatherRows(StackParts(backend(), position_table), positions);
+      expected = RoundedSum(expected, added, dtype());
+    }
+    ABSL_EXPECT_OK(Compare(out.Read(), ExpectedMatrix(expected)));
+  }
+};
+BATON_INSTANTIATE_OP_TEST(EmbedTest, AllBackends());
+
+TEST_P(EmbedTest, ReadsRowsThroughTheTokenTable) {
+  Check(1, 64, DType::kBF16, /*with_positions=*/false);
+  Check(130, 576, DType::kF16, /*with_positions=*/false);
+  Check(9, 4104, DType::kF32, /*with_positions=*/false);
+}
+
+TEST_P(EmbedTest, AddsPositions) {
+  Check(1, 72, DType::kF32, /*with_positions=*/true);
+  Check(33, 768, DType::kBF16, /*with_positions=*/true);
+}
+
+struct NormCase {
+  NormKind kind = NormKind::kRms;
+  int rows = 0;
+  int cols = 0;
+  bool delta = true;
+  bool bias = false;
+  std::vector<int32_t> row_indices;
+  float stddev = 1;
+  float mean = 0.5F;
+};
+
+class AddNormTest : public OpTest {
+ protected:
+  void Check(const NormCase& test) {
+    SCOPED_TRACE(absl::StrFormat(
+        "%s norm of %d x %d", test.kind == NormKind::kRms ? "RMS" : "layer", test.rows, test.cols));
+    const HostMatrix residual =
+        random_.Normals(test.rows, test.cols, dtype(), test.stddev, test.mean);
+    const HostMatrix delta = random_.Normals(test.rows, test.cols, dtype(), test.stddev);
+    const NormInputs norm{.kind = test.kind,
+                          .gain = random_.Floats(test.cols, 0.5F, 1),
+                          .bias = random_.Floats(test.bias ? test.cols : 0, 1),
+                          .epsilon = 1e-5F};
+    const bool gathers = !test.row_indices.empty();
+    const HostMatrix sum = test.delta ? RoundedSum(residual, delta, dtype()) : residual;
+    const HostMatrix x = gathers ? GatherRows(sum, test.row_indices) : sum;
+
+    const DeviceMatrix device_residual(backend(), dtype(), residual);
+    const DeviceMatrix device_delta(backend(), dtype(), delta);
+    const DeviceArray row_indices(backend(), test.row_indices);
+    const DeviceArray gain(backend(), norm.gain);
+    const DeviceArray bias(backend(), norm.bias);
+    const DeviceMatrix out(backend(), dtype(), x.rows, x.cols);
+    backend().AddNorm({.out = out.view(),
+                       .residual = device_residual.view(),
+                       .delta = test.delta ? device_delta.view() : Matrix(),
+                       .row_indices = row_indices.data(),
+                       .kind = norm.kind,
+                       .gain = gain.data(),
+                       .bias = bias.data(),
+                       .epsilon = norm.epsilon});
+
+    ABSL_EXPECT_OK(Compare(out.Read(), ReferenceNorm(x, norm, dtype())));
+    ABSL_EXPECT_OK(Compare(device_residual.Read(), ExpectedMatrix(gathers ? residual : sum)));
+    ABSL_EXPECT_OK(Compare(device_delta.Read(), ExpectedMatrix(delta)));
+  }
+};
+BATON_INSTANTIATE_OP_TEST(AddNormTest, AllBackends());
+
+TEST_P(AddNormTest, NormalisesEveryWidth) {
+  for (const int cols : {64, 72, 576, 960, 2048, 4096, 5128, 8192}) {
+    Check({.kind = NormKind::kRms, .rows = 5, .cols = cols});
+    Check({.kind = NormKind::kLayer, .rows = 5, .cols = cols, .bias = true});
+  }
+}
+
+TEST_P(AddNormTest, HonoursEachOption) {
+  for (const NormKind kind : {NormKind::kRms, NormKind::kLayer}) {
+    Check({.kind = kind, .rows = 1, .cols = 576, .bias = true});
+    Check({.kind = kind, .rows = 300, .cols = 576, .delta = false});
+    Check({.kind = kind, .rows = 40, .cols = 960, .row_indices = {39, 0, 7, 7, 20}});
+    Check({.kind = kind, .rows = 41, .cols = 960, .delta = false, .row_indices = {40}});
+  }
+}
+
+TEST_P(AddNormTest, HandlesExtremeScales) {
+  for (const NormKind kind : {NormKind::kRms, NormKind::kLayer}) {
+    // Epsilon outweighs the variance; then all is zero; then the squares overflow float16.
+    Check({.kind = kind, .rows = 2, .cols = 576, .stddev = 1e-3F, .mean = 0});
+    Check({.kind = kind, .rows = 3, .cols = 576, .stddev = 0, .mean = 0});
+    Check({.kind = kind, .rows = 4, .cols = 576, .stddev = 3000});
+  }
+}
+
+class RopeStoreTest : public OpTest {
+ protected:
+  static HostMatrix CosSinTable(int num_positions, int head_dim) {
+    HostMatrix table(num_positions, head_dim);
+    for (int i = 0; i < head_dim / 2; ++i) {
+      const double frequency = std::pow(10000.0, -2.0 * i / head_dim);
+      for (int position = 0; position < num_positions; ++position) {
+        table[position][i] = std::cos(position * frequency);
+        table[position][head_dim / 2 + i] = std::sin(position * frequency);
+      }
+    }
+    return table;
+  }
+
+  void Check(const Heads& heads, const BatchShape& shape, bool normalise, bool rotate) {
+    SCOPED_TRACE(absl::StrFormat("%d/%d heads of %d, normalise %v, rotate %v", heads.num_heads,
+                                 heads.num_kv_heads, heads.head_dim, normalise, rotate));
+    const HostBatch batch(shape, random_);
+    const int gain_size = normalise ? heads.head_dim : 0;
+    const int num_positions = rotate ? std::ranges::max(batch.positions) + 1 : 0;
+    const RopeInputs inputs{
+        .qkv = random_.Normals(batch.num_tokens(), heads.qkv_cols(), dtype(), 0.1F),
+        .cos_sin = CosSinTable(num_positions, heads.head_dim),
+        .query_gain = random_.Floats(gain_size, 0.5F, 1),
+        .key_gain = random_.Floats(gain_size, 0.5F, 2),
+        .epsilon = 1e-3F};
+
+    const DeviceBatch device_batch(backend(), batch);
+    const DeviceMatrix qkv(backend(), dtype(), inputs.qkv);
+    const DeviceMatrix cache(backend(), dtype(), heads.CacheRows(batch.num_blocks), heads.head_dim);
+    const DeviceArray cos_sin(backend(), inputs.cos_sin.values);
+    const DeviceArray query_gain(backend(), inputs.query_gain);
+    const DeviceArray key_gain(backend(), inputs.key_gain);
+    backend().RopeStore({.qkv = qkv.view(),
+                         .batch = device_batch.view(),
+                         .cache = heads.AsCache(cache.view()),
+                         .num_heads = heads.num_heads,
+                         .cos_sin = cos_sin.data(),
+                         .query_gain = query_gain.data(),
+                         .key_gain = key_gain.data(),
+                         .epsilon = inputs.epsilon});
+
+    const RopeOutputs expected = ReferenceRopeStore(inputs, batch, heads, dtype());
+    const HostMatrix rows = qkv.Read();
+    HostMatrix queries(rows.rows, expected.queries.cols);
+    for (int row = 0; row < rows.rows; ++row) {
+      std::ranges::copy(rows[row].first(queries.cols), queries[row].begin());
+    }
+    ABSL_EXPECT_OK(Compare(queries, expected.queries));
+    ABSL_EXPECT_OK(Compare(cache.Read(), expected.cache));
+  }
+};
+BATON_INSTANTIATE_OP_TEST(RopeStoreTest, AllBackends());
+
+TEST_P(RopeStoreTest, WritesQueriesAndOnlyItsOwnSlots) {
+  const BatchShape shape{.decodes = {1, 16, 0, 17, 300, 0}, .prefills = {{33, 0}, {20, 27}}};
+  for (const Heads& heads : {Heads{9, 3, 64}, Heads{8, 2, 128}, Heads{1, 1, 256}}) {
+    Restart(heads);
+    for (const bool normalise : {false, true}) {
+      Check(heads, shape, normalise, /*rotate=*/true);
+      Check(heads, shape, normalise, /*rotate=*/false);
+    }
+  }
+}
+
+TEST_P(RopeStoreTest, HandlesOneTokenOfManyHeads) {
+  const Heads heads{64, 8, 128};
+  Restart(heads);
+  Check(heads, {.decodes = {40}}, /*normalise=*/true, /*rotate=*/true);
+}
+
+class OddHeadRopeStoreTest : public RopeStoreTest {};
+BATON_INSTANTIATE_OP_TEST(OddHeadRopeStoreTest, CpuBackends());
+
+TEST_P(OddHeadRopeStoreTest, HandlesPartialVectors) {
+  for (const int head_dim : {8, 24, 80}) {
+    const Heads heads{4, 2, head_dim};
+    Restart(heads);
+    Check(heads, {.decodes = {5}, .prefills = {{20, 3}}}, /*normalise=*/true, /*rotate=*/true);
+  }
+}
+
+}  // namespace
+}  // namespace baton

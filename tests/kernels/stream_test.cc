@@ -1,0 +1,114 @@
+// Memory, copies, events and graphs.
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/status_matchers.h"
+#include "gmock/gmock.h"
+#include "tests/kernels/op_test.h"
+#include "tests/kernels/support/device_array.h"
+
+namespace baton {
+namespace {
+
+using ::testing::ElementsAre;
+
+using StreamTest = OpTest;
+BATON_INSTANTIATE_OP_TEST(StreamTest, AllBackends());
+
+TEST_P(StreamTest, DescribesItsDevice) {
+  const bool is_cpu = GetParam().cpu_target != 0;
+  EXPECT_EQ(backend().device().is_host, is_cpu);
+  EXPECT_FALSE(backend().device().name.empty());
+  EXPECT_EQ(dtype(), is_cpu ? DType::kF32 : GetParam().dtype);
+  const MemoryInfo memory = backend().memory();
+  EXPECT_GT(memory.free_bytes, 0);
+  EXPECT_GT(memory.used_bytes, 0);
+  EXPECT_LE(memory.free_bytes, memory.total_bytes);
+}
+
+TEST_P(StreamTest, AlignsAllocations) {
+  for (const size_t bytes : {1, 1000, 3 << 20}) {
+    for (const auto& buffer : {backend().Allocate(bytes), backend().AllocateHost(bytes)}) {
+      ABSL_ASSERT_OK(buffer);
+      EXPECT_EQ(reinterpret_cast<uintptr_t>(buffer->get()) % 256, 0);
+    }
+  }
+}
+
+TEST_P(StreamTest, ZeroesOnlyItsRange) {
+  const DeviceArray<int32_t> array(backend(), std::vector<int32_t>{1, 2, 3, 4, 5});
+  backend().Zero(array.data() + 1, 3 * sizeof(int32_t));
+  EXPECT_THAT(array.Read(), ElementsAre(1, 0, 0, 0, 5));
+}
+
+TEST_P(StreamTest, EventWaitsForWhatCameBeforeIt) {
+  // Large enough that the copies are still running when Wait is called.
+  constexpr size_t kBytes = 16 << 20;
+  const DeviceBytes device(backend(), kBytes);
+  const absl::StatusOr<Buffer> source = backend().AllocateHost(kBytes);
+  const absl::StatusOr<Buffer> target = backend().AllocateHost(kBytes);
+  ABSL_ASSERT_OK(source);
+  ABSL_ASSERT_OK(target);
+  const std::unique_ptr<Event> event = backend().CreateEvent();
+  event->Wait();  // Never recorded.
+
+  for (const char value : {'a', 'b', 'c'}) {
+    std::fill_n(static_cast<char*>(source->get()), kBytes, value);
+    backend().CopyToDevice(device.data(), source->get(), kBytes);
+    backend().CopyToHost(target->get(), device.data(), kBytes);
+    event->Record();
+    backend().Zero(device.data(), kBytes);
+    event->Wait();
+    EXPECT_EQ(static_cast<const char*>(target->get())[kBytes - 1], value);
+  }
+  backend().Synchronize();
+}
+
+// Each launch embeds the token that the one before it sampled, with no wait between them.
+TEST_P(StreamTest, GraphRunsOnlyWhenLaunchedAndFeedsItself) {
+  constexpr int kSize = 64;
+  constexpr int kStep = 5;
+  // Token t embeds as the t-th unit vector, whose logits favour token t + kStep.
+  std::vector<HostPart> table = {{HostMatrix(kSize, kSize)}};
+  std::vector<HostPart> head = {{HostMatrix(kSize, kSize)}};
+  for (int token = 0; token < kSize; ++token) {
+    table[0].values[token][token] = 1;
+    head[0].values[(token + kStep) % kSize][token] = 1;
+  }
+  const LoadedWeight table_weight = LoadParts(backend(), table);
+  const LoadedWeight head_weight = LoadParts(backend(), head);
+  const DeviceArray<int32_t> token(backend(), std::vector<int32_t>{0});
+  const DeviceArray<int32_t> index(backend(), std::vector<int32_t>{0});
+  const DeviceArray gain(backend(), std::vector<float>(kSize, 1));
+  const DeviceArray params(backend(), std::vector<SampleParams>(1));
+  const DeviceArray<SampleResult> results(backend(), 1);
+  const DeviceArray<float> scratch(backend(), kSize);
+  const DeviceMatrix hidden(backend(), dtype(), 1, kSize);
+  const DeviceMatrix normed(backend(), dtype(), 1, kSize);
+  const DeviceMatrix logits(backend(), DType::kF32, 1, kSize);
+  const auto step = [&] {
+    backend().Embed({.out = hidden.view(),
+                     .table = table_weight.weight,
+                     .token_table = token.data(),
+                     .token_indices = index.data()});
+    backend().AddNorm({.out = normed.view(), .residual = hidden.view(), .gain = gain.data()});
+    backend().Linear({.out = logits.view(), .in = normed.view(), .weight = head_weight.weight});
+    backend().Sample({.logits = logits.view(),
+                      .params = params.data(),
+                      .token_table = token.data(),
+                      .results = results.data(),
+                      .scratch = scratch.data()});
+  };
+
+  step();
+  const std::unique_ptr<Graph> graph = backend().Capture(step);
+  EXPECT_THAT(token.Read(), ElementsAre(kStep));
+  for (int launch = 0; launch < 9; ++launch) graph->Launch();
+  step();
+  EXPECT_THAT(token.Read(), ElementsAre(11 * kStep));
+}
+
+}  // namespace
+}  // namespace baton
