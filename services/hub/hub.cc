@@ -1,0 +1,235 @@
+#include "services/hub/hub.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <initializer_list>
+#include <optional>
+#include <set>
+#include <system_error>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "proto/json.h"
+#include "services/hub/cache.h"
+#include "services/hub/download.h"
+#include "services/hub/remote_repo.h"
+
+namespace baton {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kConfig = "config.json";
+constexpr const char* kTokenizer = "tokenizer.json";
+constexpr const char* kWeights = "model.safetensors";
+constexpr const char* kWeightIndex = "model.safetensors.index.json";
+constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_config.json",
+                                          "special_tokens_map.json", "chat_template.jinja",
+                                          "chat_template.json"};
+// Without one of these in sight, a model that lacks tokenizer.json would seem to need no tokenizer.
+constexpr const char* kOtherTokenizers[] = {"tokenizer.model", "vocab.json", "tekken.json"};
+
+// The first of the variables that is not empty.
+std::string Environment(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && *value != '\0') return value;
+  }
+  return "";
+}
+
+// No shell expands the "~" in a Dockerfile or a unit file.
+fs::path EnvironmentPath(std::initializer_list<const char*> names, const fs::path& fallback) {
+  const std::string value = Environment(names);
+  if (value.starts_with("~/")) return fs::path(Environment({"HOME"})) / value.substr(2);
+  return value.empty() ? fallback : fs::path(value);
+}
+
+bool Exists(const fs::path& path) {
+  std::error_code error;
+  return fs::exists(path, error);
+}
+
+struct ModelName {
+  std::string repo;
+  std::string revision;
+};
+
+bool IsRepoName(std::string_view name) {
+  const auto allowed = [](char c) {
+    return absl::ascii_isalnum(c) || absl::StrContains("-_./", c);
+  };
+  // The cache writes "/" as "--".
+  return hub::IsSafeRelativePath(name) && std::ranges::all_of(name, allowed) &&
+         std::ranges::count(name, '/') <= 1 && !name.starts_with('.') &&
+         !absl::StrContains(name, "--");
+}
+
+absl::StatusOr<ModelName> ParseModelName(std::string_view model, std::string revision) {
+  const std::string_view repo = model.substr(0, model.find('@'));
+  if (!IsRepoName(repo)) {
+    return absl::NotFoundError(absl::StrCat("there is no folder '", model,
+                                            "', and that is not a Hugging Face name (owner/name)"));
+  }
+  if (repo.size() < model.size()) {
+    const std::string_view in_name = model.substr(repo.size() + 1);
+    if (!revision.empty() && revision != in_name) {
+      return absl::InvalidArgumentError(absl::StrCat(model, " contradicts revision ", revision));
+    }
+    revision = in_name;
+  }
+  if (revision.empty()) revision = "main";
+  if (!hub::IsSafeRelativePath(revision)) {
+    return absl::InvalidArgumentError(absl::StrCat("'", revision, "' is not a valid revision"));
+  }
+  return ModelName{std::string(repo), revision};
+}
+
+absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path) {
+  ABSL_ASSIGN_OR_RETURN(const std::string text, hub::ReadFile(index_path));
+  ABSL_ASSIGN_OR_RETURN(const Json index, ParseJson(text, index_path.string()));
+  const Json* weight_map = FindMember(index, "weight_map");
+  if (weight_map == nullptr || !weight_map->is_object()) {
+    return absl::InvalidArgumentError(absl::StrCat(index_path.string(), " has no weight_map"));
+  }
+  std::set<std::string> shards;
+  for (const Json& entry : *weight_map) {
+    ABSL_ASSIGN_OR_RETURN(const auto written, JsonAs<std::string>(entry, "a shard in weight_map"));
+    const std::string_view shard = absl::StripPrefix(written, "./");
+    if (!hub::IsSafeRelativePath(shard)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(kWeightIndex, " names a file outside the model: ", absl::CHexEscape(shard)));
+    }
+    shards.emplace(shard);
+  }
+  return shards;
+}
+
+// Sees to it that a file is in the snapshot, or returns false if the repository has no such file.
+using Provider = absl::FunctionRef<absl::StatusOr<bool>(const std::string& file)>;
+
+// Asks for each file that serving needs. Small files come first, and config.json last of those, so
+// a snapshot that an interruption cut short never looks usable.
+absl::Status Gather(const std::string& repo, const fs::path& snapshot, bool weights,
+                    Provider provide) {
+  const auto require = [&](const std::string& file, std::string_view remark) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const bool found, provide(file));
+    return found ? absl::OkStatus()
+                 : absl::NotFoundError(absl::StrCat(repo, " has no ", file, remark));
+  };
+  for (const char* file : kOptionalFiles) ABSL_RETURN_IF_ERROR(provide(file).status());
+  ABSL_ASSIGN_OR_RETURN(bool has_tokenizer, provide(kTokenizer));
+  for (const char* file : kOtherTokenizers) {
+    if (has_tokenizer) break;
+    ABSL_ASSIGN_OR_RETURN(has_tokenizer, provide(file));
+  }
+  ABSL_RETURN_IF_ERROR(require(kConfig, ", so it is not a model in the transformers layout"));
+  if (!weights) return absl::OkStatus();
+
+  ABSL_ASSIGN_OR_RETURN(const bool is_one_file, provide(kWeights));
+  if (is_one_file) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(require(kWeightIndex, " or model.safetensors; Baton reads no other format"));
+  ABSL_ASSIGN_OR_RETURN(const auto shards, ReadShardNames(snapshot / kWeightIndex));
+  for (const std::string& shard : shards) {
+    ABSL_RETURN_IF_ERROR(require(shard, ", which its index names"));
+  }
+  return absl::OkStatus();
+}
+
+// What to make of a file that is not cached, when the cache has no record of whether the hub has
+// it.
+enum class Unknown { kMayExist, kIsAbsent };
+
+std::optional<fs::path> FindInCache(const ModelName& name, const HubOptions& options,
+                                    Unknown unknown) {
+  const hub::RepoCache cache(options.cache_dir, name.repo);
+  const std::optional<std::string> commit = cache.FindCommit(name.revision);
+  if (!commit.has_value()) return std::nullopt;
+  fs::path snapshot = cache.Snapshot(*commit);
+  const auto provide = [&](const std::string& file) -> absl::StatusOr<bool> {
+    if (Exists(snapshot / file)) return true;
+    if (!cache.IsOnHub(*commit, file).value_or(unknown == Unknown::kMayExist)) return false;
+    return absl::NotFoundError(file);
+  };
+  if (!Gather(name.repo, snapshot, options.weights, provide).ok()) return std::nullopt;
+  return snapshot;
+}
+
+absl::StatusOr<fs::path> Pull(const ModelName& name, const HubOptions& options) {
+  const hub::RepoCache cache(options.cache_dir, name.repo);
+  hub::RemoteRepo remote(name.repo, options);
+  ABSL_ASSIGN_OR_RETURN(const hub::Listing listing, remote.List(name.revision));
+  const auto provide = [&](const std::string& file) -> absl::StatusOr<bool> {
+    if (!listing.files.contains(file)) {
+      // The mark only saves a request next time, and a cache may be read-only.
+      cache.MarkAbsent(listing.commit, file).IgnoreError();
+      return false;
+    }
+    ABSL_ASSIGN_OR_RETURN(const hub::RemoteFile description, remote.Describe(listing.commit, file));
+    ABSL_RETURN_IF_ERROR(hub::Download(description, remote, cache, options));
+    return true;
+  };
+  fs::path snapshot = cache.Snapshot(listing.commit);
+  ABSL_RETURN_IF_ERROR(Gather(name.repo, snapshot, options.weights, provide));
+  // Last, so that the older snapshot stays in use until this one is complete.
+  ABSL_RETURN_IF_ERROR(cache.SaveCommit(name.revision, listing.commit));
+  return snapshot;
+}
+
+}  // namespace
+
+HubOptions HubOptions::FromEnvironment() {
+  const fs::path caches =
+      EnvironmentPath({"XDG_CACHE_HOME"}, EnvironmentPath({"HOME"}, ".") / ".cache");
+  const fs::path home = EnvironmentPath({"HF_HOME"}, caches / "huggingface");
+  HubOptions options;
+  options.cache_dir = EnvironmentPath({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub");
+  if (const std::string endpoint = Environment({"HF_ENDPOINT"}); !endpoint.empty()) {
+    options.endpoint = endpoint;
+  }
+  std::string token = Environment({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
+  if (token.empty()) {
+    token = hub::ReadFile(EnvironmentPath({"HF_TOKEN_PATH"}, home / "token")).value_or("");
+  }
+  options.token = absl::StripAsciiWhitespace(absl::StripPrefix(token, "\xEF\xBB\xBF"));
+  const std::string offline =
+      absl::AsciiStrToLower(Environment({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
+  options.offline = offline == "1" || offline == "on" || offline == "yes" || offline == "true";
+  options.ca_bundle = Environment({"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"});
+  if (int seconds = 0;
+      absl::SimpleAtoi(Environment({"HF_HUB_DOWNLOAD_TIMEOUT"}), &seconds) && seconds > 0) {
+    options.stall_timeout = std::chrono::seconds(seconds);
+  }
+  return options;
+}
+
+absl::StatusOr<fs::path> ResolveModel(std::string_view model, const HubOptions& options) {
+  if (Exists(model)) {
+    if (options.revision.empty()) return fs::path(model);
+    return absl::InvalidArgumentError(
+        absl::StrCat(model, " is a local path, so it has no revision ", options.revision));
+  }
+  ABSL_ASSIGN_OR_RETURN(const ModelName name, ParseModelName(model, options.revision));
+  if (options.offline) {
+    if (auto cached = FindInCache(name, options, Unknown::kIsAbsent)) return *std::move(cached);
+    return absl::NotFoundError(absl::StrCat(model, " is not complete in ",
+                                            options.cache_dir.string(),
+                                            ", and HF_HUB_OFFLINE forbids downloading it"));
+  }
+  if (options.refresh) return Pull(name, options);
+  if (auto cached = FindInCache(name, options, Unknown::kMayExist)) return *std::move(cached);
+  absl::StatusOr<fs::path> pulled = Pull(name, options);
+  if (absl::IsUnavailable(pulled.status())) {
+    if (auto cached = FindInCache(name, options, Unknown::kIsAbsent)) return *std::move(cached);
+  }
+  return pulled;
+}
+
+}  // namespace baton
