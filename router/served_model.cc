@@ -21,7 +21,7 @@ absl::Status CheckCard(const v1::ModelCard& card) {
                                                    card.vocab_size(), " can generate nothing"));
   }
   // Otherwise requests would be refused for a value that they never sent.
-  const absl::Status defaults = ResolveSampling({}, card).status();
+  absl::Status defaults = ResolveSampling({}, card).status();
   if (defaults.ok()) return defaults;
   return absl::InvalidArgumentError(absl::StrCat("generation_config.json: ", defaults.message()));
 }

@@ -246,7 +246,7 @@ TEST_F(DispatcherTest, SumsBlocksOverTheWorkersThatRemain) {
 }
 
 TEST_F(DispatcherTest, EveryRequestEndsOnceUnderRandomEvents) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): failures must replay.
   std::vector<WorkerId> workers;
   std::vector<RequestId> open;
   int num_ended = 0;
