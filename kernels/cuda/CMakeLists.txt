@@ -1,0 +1,23 @@
+# Machine code for Ampere, Ada and Hopper, and PTX for the driver to compile on anything newer.
+set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+set(CMAKE_CUDA_STANDARD 20)
+enable_language(CUDA)
+find_package(CUDAToolkit 12.8 REQUIRED)
+
+baton_sources(host_sources attention gemm)
+file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS *.cu)
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS *_sm90.cu)
+list(REMOVE_ITEM portable_sources ${hopper_sources})
+
+add_library(baton_cuda_sm90 OBJECT ${hopper_sources})
+set_target_properties(baton_cuda_sm90 PROPERTIES
+  CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
+
+add_library(baton_cuda MODULE ${host_sources} ${portable_sources})
+target_link_libraries(baton_cuda PRIVATE baton_cuda_sm90 CUDA::cublasLt CUDA::cudart_static)
+
+foreach(target baton_cuda baton_cuda_sm90)
+  target_link_libraries(${target} PRIVATE baton_base)
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Werror=all-warnings>")
+endforeach()

@@ -1,0 +1,79 @@
+#include "kernels/cuda/device/dependency.cuh"
+#include "kernels/cuda/device/reduce.cuh"
+#include "kernels/cuda/device/vector.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/launchers.h"
+
+namespace baton::cuda {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+// One block per row, which stays in registers between the reduction and the scaling.
+template <typename T, int kVectorsPerThread>
+__global__ void __launch_bounds__(kMaxThreads) AddNormKernel(const AddNormArgs args) {
+  const int cols = args.out.cols;
+  const auto for_each_vector = [&](auto body) {
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) {
+      const int col = (i * blockDim.x + threadIdx.x) * kVectorSize;
+      if (col < cols) body(i, col);
+    }
+  };
+
+  LetNextKernelStart();
+  // The weights streaming through L2 have evicted the gain since the last step.
+  if (blockIdx.x == 0) for_each_vector([&](int, int col) { PrefetchToL2(args.gain + col); });
+  WaitForEarlierKernels();
+
+  const int row = args.row_indices != nullptr ? args.row_indices[blockIdx.x] : blockIdx.x;
+  T* residual = Row<T>(args.residual, row);
+  uint4 x[kVectorsPerThread];
+  for_each_vector([&](int i, int col) {
+    x[i] = LoadPacked(residual + col);
+    if (args.delta.data != nullptr) {
+      x[i] = Pack<T>(Unpack<T>(x[i]) + LoadVector(Row<T>(args.delta, row) + col));
+    }
+  });
+  if (args.delta.data != nullptr && args.row_indices == nullptr) {
+    for_each_vector([&](int i, int col) { StorePacked(residual + col, x[i]); });
+  }
+
+  float mean = 0;
+  if (args.kind == NormKind::kLayer) {
+    for_each_vector([&](int i, int) { mean += Sum(Unpack<T>(x[i])); });
+    mean = BlockReduce(mean, Plus{}) / cols;
+  }
+  float squares = 0;
+  for_each_vector([&](int i, int) {
+    const Floats centred = Unpack<T>(x[i]) + -mean;
+    squares += Sum(centred * centred);
+  });
+  const float scale = rsqrtf(BlockReduce(squares, Plus{}) / cols + args.epsilon);
+
+  for_each_vector([&](int i, int col) {
+    Floats y = (Unpack<T>(x[i]) + -mean) * scale * LoadVector(args.gain + col);
+    if (args.bias != nullptr) y = y + LoadVector(args.bias + col);
+    StoreVector(Row<T>(args.out, blockIdx.x) + col, y);
+  });
+}
+
+template <typename T, int kVectorsPerThread>
+void LaunchWith(const Stream& stream, const AddNormArgs& args) {
+  const int threads = RoundUp(CeilDiv(args.out.cols, kVectorsPerThread * kVectorSize), kWarpSize);
+  Launch(stream, AddNormKernel<T, kVectorsPerThread>, {dim3(args.out.rows), threads}, args);
+}
+
+}  // namespace
+
+void LaunchAddNorm(const Stream& stream, const AddNormArgs& args) {
+  WithElementType(args.out.dtype, [&]<typename T>(T) {
+    if (args.out.cols <= 4096) {
+      LaunchWith<T, 1>(stream, args);
+    } else {
+      LaunchWith<T, kMaxNormWidth / (kMaxThreads * kVectorSize)>(stream, args);
+    }
+  });
+}
+
+}  // namespace baton::cuda

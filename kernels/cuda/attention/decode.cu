@@ -1,0 +1,234 @@
+// Paged attention for sequences with one query, which is bound by reading the cache.
+//
+// A block takes one split of one KV head. Its warps take the split's KV blocks in turn, each
+// through a pipeline of its own, and meet only to merge. Where a sequence has several splits, the
+// block that finishes last merges those too, which saves a second kernel.
+#include "kernels/cuda/attention/warp_attention.cuh"
+#include "kernels/cuda/attention/work.h"
+#include "kernels/cuda/device/dependency.cuh"
+#include "kernels/cuda/launch.cuh"
+
+namespace baton::cuda {
+namespace {
+
+constexpr int kStages = 2;
+
+template <int kHeadDim>
+struct Shape {
+  // At most 64 KiB of shared memory, which every supported GPU has.
+  static constexpr int kWarps = kHeadDim == 256 ? 2 : 4;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kTileBytes = kBlockSize * kHeadDim * 2;
+  static constexpr int kWarpBytes = kStages * 2 * kTileBytes;
+  static constexpr int kSharedBytes = kWarps * kWarpBytes;
+  // A warp's result reuses its stages: kDecodeRows rows of floats, each followed by its weight.
+  static constexpr int kResultStride = kHeadDim + 8;
+  static_assert(kDecodeRows * kResultStride * sizeof(float) <= kWarpBytes);
+};
+
+// The query heads of this block.
+struct Heads {
+  __device__ explicit Heads(int group_size) {
+    const int blocks_per_kv_head = CeilDiv(group_size, kDecodeRows);
+    const int offset = blockIdx.x % blocks_per_kv_head * kDecodeRows;
+    kv_head = blockIdx.x / blocks_per_kv_head;
+    first = kv_head * group_size + offset;
+    count = min(kDecodeRows, group_size - offset);
+  }
+
+  int kv_head;
+  int first;
+  int count;
+};
+
+// Four columns of a row of attention over some of its keys.
+struct Partial {
+  float4 output;
+  float weight;  // log2 of the softmax's denominator.
+};
+
+// Combines load(0), ..., load(count - 1), in that order. The loads of a batch are independent, so
+// they cost one trip to memory.
+template <int kBatch, typename Load>
+__device__ Partial Merge(int count, Load load) {
+  float4 sum = {};
+  float total = 0;
+  float best = -INFINITY;
+  for (int first = 0; first < count; first += kBatch) {
+    Partial parts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      parts[i] = first + i < count ? load(first + i) : Partial{{}, -INFINITY};
+    }
+#pragma unroll
+    for (const Partial& part : parts) {
+      if (part.weight == -INFINITY) continue;
+      const float new_best = fmaxf(best, part.weight);
+      const float keep = Exp2(best - new_best);
+      const float add = Exp2(part.weight - new_best);
+      sum = {sum.x * keep + part.output.x * add, sum.y * keep + part.output.y * add,
+             sum.z * keep + part.output.z * add, sum.w * keep + part.output.w * add};
+      total = total * keep + add;
+      best = new_best;
+    }
+  }
+  const float scale = total == 0 ? 0 : __fdividef(1, total);
+  return {{sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale}, best + __log2f(total)};
+}
+
+// One warp attends to its KV blocks, and leaves its result in `shared`.
+template <typename T, int kHeadDim>
+__device__ void AttendToSplit(const AttentionArgs& args, const DecodeSplit& split,
+                              const Heads& heads, char* shared) {
+  using S = Shape<kHeadDim>;
+  const int lane = LaneIndex();
+  const auto visible = VisibleKeys::At(split.seq_len - 1, split.seq_len - 1, args.sliding_window);
+  const int window_start = max(visible.first[0], 0) / kBlockSize;
+  const int seq_blocks = CeilDiv(split.seq_len, kBlockSize);
+  const int split_blocks = CeilDiv(seq_blocks - window_start, split.count);
+  const int begin = window_start + split.index * split_blocks + WarpIndex();
+  const int end = min(seq_blocks, window_start + (split.index + 1) * split_blocks);
+
+  // Each lane holds one of the warp's next 32 table entries, so a copy never waits for its address.
+  const int32_t* table = args.batch.block_tables + split.block_table_start;
+  int table_entry = 0;
+  const auto stage_of = [&](int turn) {
+    return SharedAddress(shared) + turn % kStages * 2 * S::kTileBytes;
+  };
+  const auto start_copy = [&](int turn) {
+    const int index = begin + turn * S::kWarps;
+    if (index < end) {
+      if (turn % kWarpSize == 0) table_entry = table[min(index + lane * S::kWarps, end - 1)];
+      const int block = __shfl_sync(kAllLanes, table_entry, turn % kWarpSize);
+      const int rows = split.seq_len - index * kBlockSize;
+      const T* cache = static_cast<const T*>(args.cache.data);
+      SharedTile<kHeadDim>::CopyKvTile(stage_of(turn),
+                                       cache + args.cache.KeyOffset(block, heads.kv_head), rows);
+      SharedTile<kHeadDim>::CopyKvTile(stage_of(turn) + S::kTileBytes,
+                                       cache + args.cache.ValueOffset(block, heads.kv_head), rows);
+    }
+    CommitCopies();
+  };
+
+  WarpAttention<T, kHeadDim> attention(args.scale * kLog2E);
+  const T* queries = Row<T>(args.qkv, split.seq) + heads.first * kHeadDim + lane % 4 * 2;
+  const auto query_pair = [&](int row, int col) {
+    return row < heads.count ? *reinterpret_cast<const uint32_t*>(queries + row * kHeadDim + col)
+                             : 0;
+  };
+#pragma unroll
+  for (int k = 0; k < kHeadDim / 16; ++k) {
+    attention.queries[k] = {query_pair(lane / 4, 16 * k), query_pair(lane / 4 + 8, 16 * k),
+                            query_pair(lane / 4, 16 * k + 8), query_pair(lane / 4 + 8, 16 * k + 8)};
+  }
+
+#pragma unroll
+  for (int turn = 0; turn < kStages; ++turn) start_copy(turn);
+  for (int turn = 0, index = begin; index < end; ++turn, index += S::kWarps) {
+    WaitForCopies<kStages - 1>();
+    __syncwarp();
+    attention.template Attend<kBlockSize>(
+        stage_of(turn), stage_of(turn) + S::kTileBytes,
+        [&](auto& scores) { visible.Mask(scores, index * kBlockSize); });
+    __syncwarp();
+    start_copy(turn + kStages);
+  }
+
+  const float2 weights = attention.Normalize();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = lane / 4 + 8 * half;
+    if (row >= heads.count) continue;
+    float* result = reinterpret_cast<float*>(shared) + row * S::kResultStride;
+#pragma unroll
+    for (int n = 0; n < kHeadDim / 8; ++n) {
+      *reinterpret_cast<float2*>(result + 8 * n + lane % 4 * 2) = {
+          attention.output[n][2 * half], attention.output[n][2 * half + 1]};
+    }
+    if (lane % 4 == 0) result[kHeadDim] = half == 0 ? weights.x : weights.y;
+  }
+}
+
+// Whether every other split of this block's sequence and heads has left its partial result.
+__device__ bool IsLastToArrive(const DecodeSplit& split, const AttentionWork& work) {
+  __syncthreads();
+  bool is_last = false;
+  if (threadIdx.x == 0) {
+    int32_t* arrivals = work.arrivals + split.first_partial * work.blocks_per_split + blockIdx.x;
+    __threadfence();
+    is_last = atomicAdd(arrivals, 1) == split.count - 1;
+    __threadfence();
+    if (is_last) *arrivals = 0;
+  }
+  return __syncthreads_or(is_last) != 0;
+}
+
+// Grid: (work.blocks_per_split, splits).
+template <typename T, int kHeadDim>
+__global__ void __launch_bounds__(Shape<kHeadDim>::kThreads)
+    DecodeAttentionKernel(const AttentionArgs args, const AttentionWork work) {
+  using S = Shape<kHeadDim>;
+  extern __shared__ __align__(128) char shared[];
+  LetNextKernelStart();
+  WaitForEarlierKernels();
+  const DecodeSplit split = work.splits[blockIdx.y];
+  if (split.count == 0) return;
+  const Heads heads(work.group_size);
+
+  AttendToSplit<T, kHeadDim>(args, split, heads, shared + WarpIndex() * S::kWarpBytes);
+  __syncthreads();
+
+  const auto for_each_quad = [&](auto body) {
+    for (int i = threadIdx.x * 4; i < heads.count * kHeadDim; i += S::kThreads * 4) {
+      body(i / kHeadDim, i % kHeadDim);
+    }
+  };
+  const auto write_output = [&](int row, int col, float4 y) {
+    T* out = Row<T>(args.out, split.seq) + (heads.first + row) * kHeadDim + col;
+    *reinterpret_cast<uint2*>(out) = {PackPair<T>(y.x, y.y), PackPair<T>(y.z, y.w)};
+  };
+  const auto partial_row = [&](int split_index, int row) {
+    return (split.first_partial + split_index) * args.num_heads + heads.first + row;
+  };
+  const auto partial_output = [&](int index, int col) {
+    return reinterpret_cast<float4*>(work.partial_outputs + index * kHeadDim + col);
+  };
+
+  for_each_quad([&](int row, int col) {
+    const Partial merged = Merge<S::kWarps>(S::kWarps, [&](int warp) {
+      const float* result =
+          reinterpret_cast<const float*>(shared + warp * S::kWarpBytes) + row * S::kResultStride;
+      return Partial{*reinterpret_cast<const float4*>(result + col), result[kHeadDim]};
+    });
+    if (split.count == 1) return write_output(row, col, merged.output);
+    const int index = partial_row(split.index, row);
+    *partial_output(index, col) = merged.output;
+    if (col == 0) work.partial_weights[index] = merged.weight;
+  });
+  if (split.count == 1 || !IsLastToArrive(split, work)) return;
+
+  for_each_quad([&](int row, int col) {
+    const Partial merged = Merge<12>(split.count, [&](int split_index) {
+      const int index = partial_row(split_index, row);
+      return Partial{__ldcg(partial_output(index, col)), __ldcg(work.partial_weights + index)};
+    });
+    write_output(row, col, merged.output);
+  });
+}
+
+}  // namespace
+
+void LaunchDecodeAttention(const Stream& stream, const AttentionArgs& args,
+                           const AttentionWork& work) {
+  const dim3 grid(work.blocks_per_split, work.MaxSplits(args.batch.num_decode_seqs));
+  // A few sequences gain more from overlapping their neighbours than from several blocks per SM.
+  const bool is_small = args.batch.num_decode_seqs * work.blocks_per_split <= stream.num_sms / 2;
+  const int carveout = is_small ? kCommonCarveout : kLargestCarveout;
+  WithHeadType(args.out.dtype, args.cache.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
+    using S = Shape<HeadDim::value>;
+    Launch(stream, DecodeAttentionKernel<T, HeadDim::value>,
+           {grid, S::kThreads, S::kSharedBytes, carveout}, args, work);
+  });
+}
+
+}  // namespace baton::cuda

@@ -1,0 +1,296 @@
+// The CUDA back end, and the entry points of its module.
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/log/check.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "kernels/backend.h"
+#include "kernels/cuda/attention/work.h"
+#include "kernels/cuda/gemm/library_gemm.h"
+#include "kernels/cuda/gemm/skinny_gemm.h"
+#include "kernels/cuda/handles.h"
+#include "kernels/cuda/launchers.h"
+#include "kernels/cuda/weight_uploader.h"
+#include "kernels/cuda_loader.h"
+
+namespace baton::cuda {
+namespace {
+
+// The context, loaded kernels and graphs take well under this; see CudaBackend::memory.
+constexpr size_t kMaxRuntimeBytes = size_t{2} << 30;
+
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(cudaStream_t stream) : stream_(stream) {}
+  void Record() override { Check(cudaEventRecord(event_.get(), stream_), "cudaEventRecord"); }
+  void Wait() override { Check(cudaEventSynchronize(event_.get()), "a step on the GPU"); }
+
+ private:
+  cudaStream_t stream_;
+  OwnedEvent event_ = MakeEvent();
+};
+
+class CudaGraph final : public Graph {
+ public:
+  CudaGraph(cudaStream_t stream, cudaGraphExec_t graph) : stream_(stream), graph_(graph) {}
+  void Launch() override { Check(cudaGraphLaunch(graph_.get(), stream_), "cudaGraphLaunch"); }
+
+ private:
+  cudaStream_t stream_;
+  Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
+};
+
+absl::Status OutOfMemory(cudaError_t result, size_t bytes, std::string_view kind) {
+  cudaGetLastError();  // A failed allocation does not harm the context.
+  return absl::ResourceExhaustedError(absl::StrFormat("cannot allocate %.1f MiB of %s memory: %s",
+                                                      bytes / 0x1p20, kind,
+                                                      cudaGetErrorString(result)));
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int device_index, const cudaDeviceProp& properties)
+      : device_index_(device_index), name_(properties.name) {
+    // Lets a newer GPU run exactly what an Ampere would, so that one GPU can test both.
+    const char* portable_flag = std::getenv("BATON_CUDA_PORTABLE");
+    const bool portable = portable_flag != nullptr && std::string_view(portable_flag) == "1";
+    stream_ = {.handle = owned_stream_.get(),
+               .num_sms = properties.multiProcessorCount,
+               .overlap_launches = properties.major >= 9 && !portable,
+               .use_sm90_kernels = properties.major == 9 && !portable};
+  }
+
+  ~CudaBackend() override { Synchronize(); }
+
+  DeviceInfo device() const override { return {.name = name_, .is_host = false}; }
+
+  // The driver reports only the whole GPU's use. What exceeds our allocations is the runtime's own
+  // and other processes'; counting it up to a bound is exact on a GPU of our own, and errs on the
+  // safe side on a shared one.
+  MemoryInfo memory() const override {
+    SelectDevice();
+    MemoryInfo info;
+    Check(cudaMemGetInfo(&info.free_bytes, &info.total_bytes), "cudaMemGetInfo");
+    info.used_bytes =
+        std::min(info.total_bytes - info.free_bytes, allocated_bytes_ + kMaxRuntimeBytes);
+    return info;
+  }
+
+  absl::Status Prepare(const OpShapes& shapes) override {
+    if (shapes.dtype == DType::kF32) {
+      return absl::InvalidArgumentError(
+          "the CUDA back end does not compute in float32; use --dtype bfloat16 or float16");
+    }
+    if (shapes.head_dim != 64 && shapes.head_dim != 128 && shapes.head_dim != 256) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the CUDA back end supports head sizes 64, 128 and 256, not ",
+                       shapes.head_dim, "; use --device cpu"));
+    }
+    dtype_ = shapes.dtype;
+    ABSL_RETURN_IF_ERROR(PrepareAttention(shapes));
+    ABSL_ASSIGN_OR_RETURN(char* workspace, Reserve<char>(LibraryGemm::kWorkspaceBytes));
+    library_gemm_.emplace(workspace);
+    ABSL_ASSIGN_OR_RETURN(Buffer staging, AllocateHost(WeightUploader::kStagingBytes));
+    uploader_.emplace(device_index_, std::move(staging));
+    return absl::OkStatus();
+  }
+
+  DType activation_dtype() const override { return dtype_; }
+
+  absl::StatusOr<Buffer> Allocate(size_t bytes) override {
+    SelectDevice();
+    void* data = nullptr;
+    const cudaError_t result = cudaMalloc(&data, std::max<size_t>(bytes, 1));
+    if (result != cudaSuccess) return OutOfMemory(result, bytes, "GPU");
+    allocated_bytes_ += bytes;
+    return Buffer(data, [this, bytes](void* pointer) {
+      cudaFree(pointer);
+      allocated_bytes_ -= bytes;
+    });
+  }
+
+  absl::StatusOr<Buffer> AllocateHost(size_t bytes) override {
+    SelectDevice();
+    void* data = nullptr;
+    const cudaError_t result = cudaMallocHost(&data, std::max<size_t>(bytes, 1));
+    if (result != cudaSuccess) return OutOfMemory(result, bytes, "pinned host");
+    return Buffer(data, cudaFreeHost);
+  }
+
+  // Weights stay row-major, which the skinny kernel, cuBLASLt and Embed all read.
+  absl::StatusOr<LoadedWeight> LoadWeight(const WeightSource& source) override {
+    Matrix matrix = {.dtype = dtype_, .cols = source.cols};
+    for (const WeightPart& part : source.parts) matrix.rows += part.rows;
+    if (source.cols % 8 != 0 || source.cols * sizeof(float) > WeightUploader::kPieceBytes) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the CUDA back end needs widths that are multiples of 8 and at most ",
+                       WeightUploader::kPieceBytes / sizeof(float), ", not ", source.cols));
+    }
+    ABSL_ASSIGN_OR_RETURN(Buffer storage, Allocate(matrix.size_bytes()));
+    matrix.data = storage.get();
+    uploader_->Upload(source, matrix);
+    return LoadedWeight{.weight = {matrix.data, dtype_, matrix.rows, matrix.cols},
+                        .storage = std::move(storage),
+                        .size_bytes = matrix.size_bytes()};
+  }
+
+  void CopyToDevice(void* device, const void* host, size_t bytes) override {
+    Check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream().handle),
+          "copying to the GPU");
+  }
+
+  void CopyToHost(void* host, const void* device, size_t bytes) override {
+    Check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream().handle),
+          "copying from the GPU");
+  }
+
+  void Zero(void* device, size_t bytes) override {
+    Check(cudaMemsetAsync(device, 0, bytes, stream().handle), "cudaMemsetAsync");
+  }
+
+  std::unique_ptr<Event> CreateEvent() override {
+    return std::make_unique<CudaEvent>(stream().handle);
+  }
+
+  void Synchronize() override {
+    CudaEvent event(stream().handle);
+    event.Record();
+    event.Wait();
+  }
+
+  std::unique_ptr<Graph> Capture(absl::FunctionRef<void()> enqueue) override {
+    Check(cudaStreamBeginCapture(stream().handle, cudaStreamCaptureModeThreadLocal),
+          "cudaStreamBeginCapture");
+    enqueue();
+    cudaGraph_t graph = nullptr;
+    Check(cudaStreamEndCapture(stream_.handle, &graph), "cudaStreamEndCapture");
+    const Owned<cudaGraph_t, cudaGraphDestroy> owner(graph);
+    cudaGraphExec_t executable = nullptr;
+    Check(cudaGraphInstantiate(&executable, graph), "cudaGraphInstantiate");
+    // Otherwise the first launch would take the graph's device memory, after the memory plan.
+    Check(cudaGraphUpload(executable, stream_.handle), "cudaGraphUpload");
+    return std::make_unique<CudaGraph>(stream_.handle, executable);
+  }
+
+  void Embed(const EmbedArgs& args) override { LaunchEmbed(stream(), args); }
+
+  void AddNorm(const AddNormArgs& args) override {
+    CHECK_LE(args.out.cols, kMaxNormWidth);
+    LaunchAddNorm(stream(), args);
+  }
+
+  void Linear(const LinearArgs& args) override {
+    if (args.in.rows <= kMaxSkinnyRows) return LaunchSkinnyGemm(stream(), args);
+    const bool has_activation = args.activation != Activation::kNone;
+    const Matrix product =
+        has_activation ? Matrix{args.scratch, dtype_, args.in.rows, args.weight.rows} : args.out;
+    library_gemm_->Multiply(stream(), product, args.in, args.weight);
+    if (has_activation || args.bias != nullptr) LaunchBiasActivation(stream(), args, product);
+  }
+
+  void RopeStore(const RopeStoreArgs& args) override { LaunchRopeStore(stream(), args); }
+
+  void PlanAttention(const Batch& batch) override {
+    LaunchPlanAttention(stream(), batch, attention_);
+  }
+
+  void Attention(const AttentionArgs& args) override {
+    if (args.batch.num_decode_seqs > 0) LaunchDecodeAttention(stream(), args, attention_);
+    if (args.batch.num_decode_seqs == args.batch.num_seqs) return;
+    if (stream_.use_sm90_kernels && args.cache.head_dim == 128) {
+      LaunchPrefillAttentionSm90(stream(), args, attention_);
+    } else {
+      LaunchPrefillAttention(stream(), args, attention_);
+    }
+  }
+
+  void Sample(const SampleArgs& args) override { LaunchSample(stream(), args); }
+
+ private:
+  // The current device belongs to the thread, and any thread may be the caller.
+  void SelectDevice() const { Check(cudaSetDevice(device_index_), "cudaSetDevice"); }
+
+  const Stream& stream() const {
+    SelectDevice();
+    return stream_;
+  }
+
+  // Zeroed device memory that lives as long as the back end.
+  template <typename T>
+  absl::StatusOr<T*> Reserve(size_t count) {
+    ABSL_ASSIGN_OR_RETURN(Buffer buffer, Allocate(count * sizeof(T)));
+    Zero(buffer.get(), count * sizeof(T));
+    return static_cast<T*>(workspace_.emplace_back(std::move(buffer)).get());
+  }
+
+  absl::Status PrepareAttention(const OpShapes& shapes) {
+    AttentionWork& work = attention_;
+    work.group_size = shapes.num_heads / shapes.num_kv_heads;
+    work.group_reciprocal = CeilDiv<uint32_t>(1U << 31, work.group_size);
+    work.blocks_per_split = shapes.num_kv_heads * CeilDiv(work.group_size, kDecodeRows);
+    work.target_splits = CeilDiv(2 * stream_.num_sms, work.blocks_per_split);
+    const size_t max_tiles = work.MaxTiles(shapes.max_num_tokens, shapes.max_num_seqs);
+    const size_t partial_rows = work.MaxPartials() * shapes.num_heads;
+    ABSL_ASSIGN_OR_RETURN(work.splits,
+                          Reserve<DecodeSplit>(2 * work.MaxSplits(shapes.max_num_seqs)));
+    ABSL_ASSIGN_OR_RETURN(work.tiles, Reserve<PrefillTile>(2 * max_tiles));
+    ABSL_ASSIGN_OR_RETURN(work.partial_outputs, Reserve<float>(partial_rows * shapes.head_dim));
+    ABSL_ASSIGN_OR_RETURN(work.partial_weights, Reserve<float>(partial_rows));
+    ABSL_ASSIGN_OR_RETURN(work.arrivals,
+                          Reserve<int32_t>(work.MaxPartials() * work.blocks_per_split));
+    return absl::OkStatus();
+  }
+
+  int device_index_;
+  std::string name_;
+  std::atomic<size_t> allocated_bytes_ = 0;
+  OwnedStream owned_stream_ = MakeStream();
+  Stream stream_;
+  DType dtype_ = DType::kBF16;
+  std::vector<Buffer> workspace_;
+  AttentionWork attention_;
+  std::optional<LibraryGemm> library_gemm_;
+  std::optional<WeightUploader> uploader_;
+};
+
+int CountDevices() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(int device_index) {
+  int count = 0;
+  if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess) {
+    return absl::UnavailableError(absl::StrCat("no usable GPU: ", cudaGetErrorString(result)));
+  }
+  if (device_index < 0 || device_index >= count) {
+    return absl::UnavailableError(
+        absl::StrCat("there is no GPU ", device_index, ": ", count, " are visible"));
+  }
+  cudaDeviceProp properties = {};
+  Check(cudaGetDeviceProperties(&properties, device_index), "cudaGetDeviceProperties");
+  if (properties.major < 8) {
+    return absl::UnavailableError(absl::StrCat(properties.name, " has compute capability ",
+                                               properties.major, ".", properties.minor,
+                                               "; Baton needs 8.0 (Ampere) or later"));
+  }
+  if (const cudaError_t result = cudaSetDevice(device_index); result != cudaSuccess) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot use GPU ", device_index, ": ", cudaGetErrorString(result)));
+  }
+  return std::make_unique<CudaBackend>(device_index, properties);
+}
+
+}  // namespace
+}  // namespace baton::cuda
+
+extern "C" const baton::CudaModule kBatonCudaModule = {baton::cuda::CountDevices,
+                                                       baton::cuda::CreateBackend};

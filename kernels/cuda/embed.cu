@@ -1,0 +1,35 @@
+#include "kernels/cuda/device/dependency.cuh"
+#include "kernels/cuda/device/vector.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/launchers.h"
+
+namespace baton::cuda {
+namespace {
+
+constexpr int kThreads = 512;
+
+// One block per token.
+template <typename T>
+__global__ void EmbedKernel(const EmbedArgs args) {
+  LetNextKernelStart();
+  WaitForEarlierKernels();
+  const int row = blockIdx.x;
+  const T* embedding = Row<T>(args.table, args.token_table[args.token_indices[row]]);
+  for (int col = threadIdx.x * kVectorSize; col < args.out.cols; col += kThreads * kVectorSize) {
+    Floats x = LoadVector(embedding + col);
+    if (args.position_table.data != nullptr) {
+      x = x + LoadVector(Row<T>(args.position_table, args.positions[row]) + col);
+    }
+    StoreVector(Row<T>(args.out, row) + col, x);
+  }
+}
+
+}  // namespace
+
+void LaunchEmbed(const Stream& stream, const EmbedArgs& args) {
+  WithElementType(args.out.dtype, [&]<typename T>(T) {
+    Launch(stream, EmbedKernel<T>, {dim3(args.out.rows), kThreads}, args);
+  });
+}
+
+}  // namespace baton::cuda

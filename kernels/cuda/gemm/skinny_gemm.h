@@ -1,0 +1,15 @@
+// Linear for a few tokens, where the whole cost is reading the weight once.
+#pragma once
+
+#include "kernels/cuda/stream.h"
+#include "kernels/ops.h"
+
+namespace baton::cuda {
+
+// Beyond this, every block re-reading the input from L2 costs more than cuBLASLt's overheads.
+inline constexpr int kMaxSkinnyRows = 16;
+
+// Bias and activation are fused, so `args.scratch` is not used.
+void LaunchSkinnyGemm(const Stream& stream, const LinearArgs& args);
+
+}  // namespace baton::cuda

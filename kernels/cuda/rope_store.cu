@@ -1,0 +1,79 @@
+#include "kernels/cuda/device/dependency.cuh"
+#include "kernels/cuda/device/reduce.cuh"
+#include "kernels/cuda/device/vector.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/launchers.h"
+
+namespace baton::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+
+// A lane holds one vector from each half of a head, so both elements of a rotated pair are its own.
+constexpr int LanesPerHead(int head_dim) { return head_dim / (2 * kVectorSize); }
+
+// Grid: (tokens, groups of heads).
+template <typename T, int kHeadDim>
+__global__ void __launch_bounds__(kThreads) RopeStoreKernel(const RopeStoreArgs args) {
+  constexpr int kLanes = LanesPerHead(kHeadDim);
+  constexpr int kHalf = kHeadDim / 2;
+  LetNextKernelStart();
+  WaitForEarlierKernels();
+
+  const int token = blockIdx.x;
+  const int head = (blockIdx.y * kThreads + threadIdx.x) / kLanes;
+  const int col = threadIdx.x % kLanes * kVectorSize;
+  const int num_kv_heads = args.cache.num_kv_heads;
+  const bool exists = head < args.num_heads + 2 * num_kv_heads;
+  const bool is_query = head < args.num_heads;
+  const bool is_value = head >= args.num_heads + num_kv_heads;
+  const int position = args.batch.positions[token];
+  const int slot = args.batch.slots[token];
+
+  // Lanes past the last head only take part in the shuffles.
+  T* source = Row<T>(args.qkv, token) + (exists ? head : 0) * kHeadDim + col;
+  Floats low = exists ? LoadVector(source) : Floats{};
+  Floats high = exists ? LoadVector(source + kHalf) : Floats{};
+
+  if (args.query_gain != nullptr) {
+    const float squares = WarpReduce<kLanes>(Sum(low * low) + Sum(high * high), Plus{});
+    if (!is_value) {
+      const float scale = rsqrtf(squares / kHeadDim + args.epsilon);
+      const float* gain = (is_query ? args.query_gain : args.key_gain) + col;
+      low = low * scale * LoadVector(gain);
+      high = high * scale * LoadVector(gain + kHalf);
+    }
+  }
+  if (args.cos_sin != nullptr && !is_value) {
+    const float* angles = args.cos_sin + static_cast<int64_t>(position) * kHeadDim + col;
+    const Floats cos = LoadVector(angles);
+    const Floats sin = LoadVector(angles + kHalf);
+    const Floats rotated_low = low * cos + high * sin * -1.0F;
+    high = high * cos + low * sin;
+    low = rotated_low;
+  }
+
+  T* destination = source;
+  if (!is_query) {
+    if (!exists || slot < 0) return;
+    // A block's value tiles follow its key tiles, as the value heads follow the key heads.
+    destination = static_cast<T*>(args.cache.data) +
+                  args.cache.KeyOffset(slot / kBlockSize, head - args.num_heads) +
+                  slot % kBlockSize * kHeadDim + col;
+  }
+  StoreVector(destination, low);
+  StoreVector(destination + kHalf, high);
+}
+
+}  // namespace
+
+void LaunchRopeStore(const Stream& stream, const RopeStoreArgs& args) {
+  const int heads = args.num_heads + 2 * args.cache.num_kv_heads;
+  const dim3 grid(args.batch.num_tokens,
+                  CeilDiv(heads * LanesPerHead(args.cache.head_dim), kThreads));
+  WithHeadType(args.qkv.dtype, args.cache.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
+    Launch(stream, RopeStoreKernel<T, HeadDim::value>, {grid, kThreads}, args);
+  });
+}
+
+}  // namespace baton::cuda

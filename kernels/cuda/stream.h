@@ -1,0 +1,22 @@
+// What every launcher needs to know of its GPU, and how CUDA failures end the process.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace baton::cuda {
+
+// A stream that someone else owns, and the GPU that it is on.
+struct Stream {
+  cudaStream_t handle = nullptr;
+  int num_sms = 0;
+  // Whether a kernel may start while the one before it still runs; see device/dependency.cuh.
+  bool overlap_launches = false;
+  // Whether the *_sm90.cu kernels may run.
+  bool use_sm90_kernels = false;
+};
+
+// Aborts unless `result` is success. After a device failure nothing on the device can be trusted,
+// so the worker ends and its router deals with the requests.
+void Check(cudaError_t result, const char* what);
+
+}  // namespace baton::cuda
