@@ -4,6 +4,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
+  - clang=22.1
   - clang-tools=22.1
   - ruff=0.16
   - mypy=2.3

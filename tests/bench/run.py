@@ -1,0 +1,187 @@
+"""`./dev bench`: measures the figures in docs/performance.md, and their baselines, in one run."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tests.support.server import REPOSITORY, Server, baton_binary, serve
+
+GPU_SHAPE = REPOSITORY / "tests/bench/llama-8b"
+CPU_SHAPE = REPOSITORY / "tests/bench/llama-360m"
+GPU_MEMORY_UTILIZATION = 0.9
+
+_seeds = itertools.count(1)
+
+
+def output_of(*command: object) -> str:
+    return subprocess.check_output([str(word) for word in command], text=True, cwd=REPOSITORY)
+
+
+def baseline(*arguments: object) -> str:
+    return output_of(sys.executable, "-m", "tests.bench.baselines", *arguments)
+
+
+def checkpoint(shape: Path, cache: Path) -> Path:
+    """A checkpoint of random weights, written on first use."""
+    folder = cache / shape.name
+    if not (folder / "config.json").exists():
+        baseline("checkpoint", shape, folder)
+    return folder
+
+
+def bench(server: Server, **flags: float) -> Any:
+    """The report of `baton bench`. Every call has a new seed, so no prompt is ever cached."""
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    words += [f"--target={server.grpc_target}", f"--seed={next(_seeds)}", "--json"]
+    report = json.loads(output_of(baton_binary(), "bench", *words))
+    if report["failed"] or report["cached_tokens"]:
+        raise RuntimeError(f"the run is not valid: {report}")
+    return report
+
+
+@contextlib.contextmanager
+def peak_of(read: Callable[[], float], period: float) -> Iterator[Callable[[], float]]:
+    """Polls `read` during the block, and yields a function that gives the largest value seen."""
+    values = [0.0]
+    done = threading.Event()
+
+    def poll() -> None:
+        while not done.wait(period):
+            values.append(read())
+
+    thread = threading.Thread(target=poll)
+    thread.start()
+    try:
+        yield lambda: max(values)
+    finally:
+        done.set()
+        thread.join()
+
+
+def private_bytes() -> float:
+    """Anonymous and shared (which includes pinned) memory of every process started from here."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(OSError):
+            for line in Path(f"/proc/{child.pid}/status").read_text().splitlines():
+                if line.startswith(("RssAnon", "RssShmem")):
+                    total += int(line.split()[1]) * 1024
+    return total
+
+
+def gpu_memory_fraction() -> float:
+    query = ["--id=0", "--query-gpu=memory.used,memory.total", "--format=csv,noheader,nounits"]
+    used, total = output_of("nvidia-smi", *query).split(",")
+    return int(used) / int(total)
+
+
+def idle_core_fraction(server: Server, seconds: float = 3) -> float:
+    """Of the busiest of the server's processes."""
+    router = psutil.Process(server.process.pid)
+    processes = [router, *router.children()]
+    for process in processes:
+        process.cpu_percent()
+    time.sleep(seconds)
+    return float(max(process.cpu_percent() for process in processes)) / 100
+
+
+def check_finite(server: Server) -> None:
+    """Random weights that overflowed would give flat or clamped logprobs, and flatter the GPU."""
+    request = {"prompt": list(range(1000)), "max_tokens": 8, "temperature": 0, "logprobs": 0}
+    reply = server.http.post("/v1/completions", json=request).raise_for_status().json()
+    logprobs = reply["choices"][0]["logprobs"]["token_logprobs"]
+    if not all(-11 < logprob < 0 for logprob in logprobs):
+        raise RuntimeError(f"the random model's logprobs are not sane: {logprobs}")
+
+
+def measure_serving(server: Server) -> None:
+    one_at_a_time = {"max_concurrency": 1, "num_warmups": 1}
+    for name, sampling in (("greedy", {}), ("top-p", {"temperature": 0.8, "top_p": 0.95})):
+        single = bench(
+            server, input_len=1024, output_len=256, num_prompts=2, **one_at_a_time, **sampling
+        )
+        print(f"single, {name}: {single['decode_tokens_per_second']:.1f} tok/s")
+    prefill = bench(server, input_len=8192, output_len=1, num_prompts=7, **one_at_a_time)
+    print(f"prefill: {prefill['time_to_first_token_ms']['p50']:.1f} ms")
+
+
+def measure_load(server: Server) -> None:
+    with peak_of(gpu_memory_fraction, 1) as peak:
+        load = bench(server, input_len=1000, output_len=1000, num_prompts=1024, max_concurrency=512)
+    print(f"load: {load['output_tokens_per_second']:.0f} tok/s")
+    print(f"  preemptions: {server.metric('baton_num_preemptions_total'):.0f}")
+    print(f"  peak GPU memory: {peak():.2%}, of {GPU_MEMORY_UTILIZATION:.0%} allowed")
+
+
+def run_gpu(cache: Path, sections: list[str]) -> None:
+    model = checkpoint(GPU_SHAPE, cache)
+    flags = ("--device", "cuda", "--gpu-memory-utilization", GPU_MEMORY_UTILIZATION)
+    with contextlib.ExitStack() as stack:
+        with peak_of(private_bytes, 0.05) as peak:
+            start = time.perf_counter()
+            server = stack.enter_context(serve(model, *flags))
+            first = {"prompt": [1], "max_tokens": 1}
+            server.http.post("/v1/completions", json=first).raise_for_status()
+            print(f"cold: {time.perf_counter() - start:.1f} s")
+        print(f"  peak private host memory: {peak() / 1e9:.2f} GB")
+        print(server.log(), end="", file=sys.stderr)
+        check_finite(server)
+        if "serve" in sections:
+            measure_serving(server)
+        if "load" in sections:
+            measure_load(server)
+        print(f"idle: {idle_core_fraction(server):.1%} of a core")
+    if "serve" in sections:
+        print(f"single, PyTorch graph: {float(baseline('graph', GPU_SHAPE, 1024)):.1f} tok/s")
+
+
+def run_cpu(cache: Path) -> None:
+    model = checkpoint(CPU_SHAPE, cache)
+    threads = len(os.sched_getaffinity(0))
+    input_len, output_len = 128, 64
+    with serve(model, "--device", "cpu", "--threads", threads) as server:
+        lengths = {"input_len": input_len, "output_len": output_len}
+        report = bench(server, **lengths, num_prompts=3, max_concurrency=1, num_warmups=1)
+    print(f"CPU single, {threads} threads: {report['decode_tokens_per_second']:.1f} tok/s")
+    for dtype in ("float32", "bfloat16"):
+        rate = float(baseline("generate", model, dtype, threads, input_len, output_len))
+        print(f"CPU single, transformers in {dtype}: {rate:.1f} tok/s")
+
+
+def main() -> None:
+    known = ["kernels", "serve", "load", "cpu"]
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {known}; all but cpu need a GPU")
+    parser.add_argument(
+        "--checkpoints",
+        type=Path,
+        default=REPOSITORY / "build/bench",
+        help="where the random checkpoints (17 GB) are kept",
+    )
+    arguments = parser.parse_args()
+    sections = arguments.sections or (known if Path("/dev/nvidiactl").exists() else ["cpu"])
+    if unknown := set(sections) - set(known):
+        parser.error(f"there is no section called {', '.join(unknown)}")
+
+    if "kernels" in sections:
+        parts = ["attention", "linear", "sample", "decode", "prefill"]
+        print(output_of(REPOSITORY / "build/test-bin/kernel_bench", GPU_SHAPE, *parts), end="")
+    if {"serve", "load"} & set(sections):
+        run_gpu(arguments.checkpoints, sections)
+    if "cpu" in sections:
+        run_cpu(arguments.checkpoints)
+
+
+if __name__ == "__main__":
+    main()
