@@ -109,9 +109,10 @@ absl::StatusOr<TensorView> Checkpoint::Get(std::string_view name,
         absl::StrCat("tensor ", name, " has shape [", absl::StrJoin(tensor.shape, ", "),
                      "], but config.json calls for [", absl::StrJoin(shape, ", "), "]"));
   }
-  if (tensor.dtype == "F32") return TensorView{tensor.bytes.data(), DType::kF32};
-  if (tensor.dtype == "F16") return TensorView{tensor.bytes.data(), DType::kF16};
-  if (tensor.dtype == "BF16") return TensorView{tensor.bytes.data(), DType::kBF16};
+  const void* data = tensor.bytes.data();
+  if (tensor.dtype == "F32") return TensorView{data, DType::kF32};
+  if (tensor.dtype == "F16") return TensorView{data, DType::kF16};
+  if (tensor.dtype == "BF16") return TensorView{data, DType::kBF16};
   return absl::UnimplementedError(absl::StrCat("tensor ", name, " has type ", tensor.dtype,
                                                "; only F32, F16 and BF16 are supported"));
 }

@@ -125,14 +125,10 @@ absl::StatusOr<v1::ModelCard> ReadModelCard(const std::filesystem::path& folder,
   v1::ModelCard card;
   card.set_name(overrides.name);
   card.set_max_model_len(overrides.max_model_len);
+  card.set_vocab_size(overrides.vocab_size);
   ABSL_ASSIGN_OR_RETURN(*card.mutable_text(), ReadAssets(folder, overrides.chat_template));
 
   ABSL_ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
-  card.set_vocab_size(overrides.vocab_size);
-  if (overrides.vocab_size == 0) {
-    ABSL_ASSIGN_OR_RETURN(const int vocab_size, config.GetSize("vocab_size"));
-    card.set_vocab_size(vocab_size);
-  }
   ABSL_ASSIGN_OR_RETURN(const Config generation,
                         Config::ReadOptional(folder / "generation_config.json"));
   ABSL_RETURN_IF_ERROR(AddEosTokens(generation, card));

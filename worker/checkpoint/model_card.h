@@ -17,7 +17,7 @@ struct ModelCardOverrides {
   int max_model_len = 0;
   // The text of a template, not a path. Empty keeps the model's own.
   std::string chat_template;
-  // The model's own, where its family has a default for it. 0 takes it from config.json.
+  // From the model's spec, since config.json may leave it to the family's default.
   int vocab_size = 0;
 };
 

@@ -132,11 +132,6 @@ absl::StatusOr<const RopeKind*> FindKind(const Config& parameters) {
   return parameters.Unsupported(key, absl::StrCat("the kinds of RoPE are ", known));
 }
 
-// A field that the old layout has at the top and the new one among the parameters.
-const Config& HolderOf(std::string_view key, const Config& model, const Config& parameters) {
-  return parameters.Has(key) ? parameters : model;
-}
-
 absl::Status RefuseUnsupported(const Config& model, const Config& parameters) {
   for (const std::string_view layer_type : {"full_attention", "sliding_attention"}) {
     if (parameters.Has(layer_type)) {
@@ -144,7 +139,7 @@ absl::Status RefuseUnsupported(const Config& model, const Config& parameters) {
     }
   }
   constexpr std::string_view kKey = "partial_rotary_factor";
-  const Config& holder = HolderOf(kKey, model, parameters);
+  const Config& holder = parameters.Has(kKey) ? parameters : model;
   ABSL_ASSIGN_OR_RETURN(const double fraction, holder.Get<double>(kKey, 1));
   if (fraction != 1) return holder.Unsupported(kKey, "whole heads must be rotated");
   return absl::OkStatus();
@@ -169,7 +164,8 @@ absl::Status ReadRope(const Config& config, ModelSpec& spec) {
   ABSL_ASSIGN_OR_RETURN(const Config parameters, ReadParameters(config));
   ABSL_RETURN_IF_ERROR(RefuseUnsupported(config, parameters));
   ABSL_ASSIGN_OR_RETURN(const RopeKind* kind, FindKind(parameters));
-  const Config& holder = HolderOf("rope_theta", config, parameters);
+  // The old layout has it at the top, and the new one among the parameters.
+  const Config& holder = parameters.Has("rope_theta") ? parameters : config;
   ABSL_ASSIGN_OR_RETURN(const double theta, holder.GetPositive("rope_theta", kDefaultTheta));
   if (theta <= 1) return holder.Invalid("rope_theta", "must be above 1");
   if (spec.head_dim % 2 != 0) {

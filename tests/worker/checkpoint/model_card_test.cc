@@ -18,9 +18,10 @@ using ::testing::HasSubstr;
 
 class ModelCardTest : public testing::Test {
  protected:
-  ModelCardTest() { dir_.Write("config.json", R"({"vocab_size": 100})"); }
+  ModelCardTest() { dir_.Write("config.json", "{}"); }
 
-  v1::ModelCard Card(const ModelCardOverrides& overrides = {}) {
+  v1::ModelCard Card(ModelCardOverrides overrides = {}) {
+    overrides.vocab_size = 100;
     return ReadModelCard(dir_.path(), overrides).value();
   }
 
@@ -62,7 +63,7 @@ TEST_F(ModelCardTest, LooksForTheTemplateInOrder) {
 }
 
 TEST_F(ModelCardTest, JoinsTheEosTokensOfBothFiles) {
-  dir_.Write("config.json", R"({"vocab_size": 100, "eos_token_id": 2.0})");
+  dir_.Write("config.json", R"({"eos_token_id": 2.0})");
   EXPECT_THAT(Card().eos_token_ids(), ElementsAre(2));
   dir_.Write("generation_config.json", R"({"eos_token_id": [7, 0]})");
   EXPECT_THAT(Card().eos_token_ids(), ElementsAre(7, 0, 2));
@@ -94,7 +95,6 @@ TEST_F(ModelCardTest, KeepsEdgeValuesAndLeavesNullUnset) {
 
 TEST_F(ModelCardTest, NamesTheFileAndTheFault) {
   const std::tuple<std::string_view, std::string_view, std::string_view> cases[] = {
-      {"config.json", "{}", "vocab_size is missing"},
       {"config.json", "[]", "must hold a JSON object"},
       {"generation_config.json", "", "is not valid JSON"},
       {"generation_config.json", R"({"eos_token_id": ["</s>"]})", "eos_token_id must be an"},
@@ -111,7 +111,7 @@ TEST_F(ModelCardTest, NamesTheFileAndTheFault) {
   };
   for (const auto& [file, contents, error] : cases) {
     const TempDir dir;
-    dir.Write("config.json", R"({"vocab_size": 100})");
+    dir.Write("config.json", "{}");
     dir.Write(file, contents);
     EXPECT_THAT(ReadModelCard(dir.path(), {}).status().message(),
                 AllOf(HasSubstr(file), HasSubstr(error)));
