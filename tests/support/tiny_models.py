@@ -181,7 +181,9 @@ TINY_MODELS = {
         edit_tensors=_keep_only_head,
     ),
     "qwen3-defaults": TinyModel(
-        _llama_like("qwen3", num_attention_heads=4, tie_word_embeddings=True),
+        _llama_like(
+            "qwen3", num_attention_heads=4, max_position_embeddings=4096, tie_word_embeddings=True
+        ),
         dtype=torch.bfloat16,
         verbatim_config=True,
     ),

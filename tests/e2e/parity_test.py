@@ -1,0 +1,329 @@
+"""`baton serve` computes what transformers computes, however the work is scheduled.
+
+The reference is transformers in float32, fed the tokens that Baton chose. On the CPU, each of
+those must be the reference's best, which makes the whole output its greedy one, and logprobs must
+be within 1e-3. With BATON_TEST_DEVICE=cuda, Baton runs in bfloat16 and in float16, and may be off
+by twice as much as transformers itself is in that type on the same tokens.
+
+Each test starts its own small server, so with pytest-xdist they can share a GPU: `-n 12`.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+from tests.support.server import BASE_MODEL, CHAT_MODEL, Argument, Server, device, find_model, serve
+from tests.support.tiny_models import TINY_MODELS, VOCAB_SIZE, write_tiny_model
+
+ON_CPU = device() == "cpu"
+DTYPES = ["float32"] if ON_CPU else ["bfloat16", "float16"]
+CPU_TOLERANCE = 1e-3
+ROUNDING_ALLOWANCE = 2
+
+BLOCK_SIZE = 16
+# One token, exactly one block, past the tiny models' window, and several blocks.
+PROMPT_LENGTHS = [1, 16, 37, 100]
+NUM_NEW_TOKENS = 32
+NUM_TOP_LOGPROBS = 5
+SMALL_SERVER = {
+    "--max-model-len": 160,
+    "--max-num-seqs": len(PROMPT_LENGTHS),
+    "--max-num-batched-tokens": 256,
+    "--kv-cache-tokens": 1024,
+}
+
+ALL_MODELS = [CHAT_MODEL, BASE_MODEL, *TINY_MODELS]
+# Between them: real weights, windows on some layers, and learned positions.
+SCHEDULED_MODELS = [CHAT_MODEL, "qwen2-window-on-last-layers", "gpt2"]
+
+PASSAGE = (
+    "The lighthouse stood on a ledge of granite, three miles from the nearest harbour. Every "
+    "evening the keeper climbed its 114 steps, wiped the salt from the glass, and wrote the state "
+    "of the weather in a green book. In the winter of 1887 the supply boat failed to come for nine "
+    "weeks, and he lived on biscuit, limpets and rain water. He later told a newspaper that hunger "
+    "had troubled him less than the silence, because the gulls had gone south and his clock had "
+    "stopped. When the boat arrived at last, the crew found the lamp burning, the brass polished, "
+    "and the keeper asleep at his table. The inspector, who was not a man given to praise, read "
+    "the green book from cover to cover and then asked him a single question: why had he never "
+    "raised the flag that would have called for help? The keeper thought for a while and said that"
+)
+
+transformers.logging.disable_progress_bar()
+if num_workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(num_workers)))
+
+type Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One greedy completion."""
+
+    prompt: Tokens
+    tokens: Tokens
+    # For each token: its own logprob and those of the best alternatives, by token id.
+    logprobs: list[dict[int, float]]
+    cached_tokens: int
+
+    def after(self, count: int) -> "Run":
+        """The rest of this run, as if its first `count` tokens had been part of the prompt."""
+        prompt = self.prompt + self.tokens[:count]
+        return replace(
+            self, prompt=prompt, tokens=self.tokens[count:], logprobs=self.logprobs[count:]
+        )
+
+
+def complete(server: Server, prompt: Tokens, max_tokens: int = NUM_NEW_TOKENS) -> Run:
+    request = {
+        "model": server.model,
+        "prompt": prompt,
+        "max_tokens": max_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "logprobs": NUM_TOP_LOGPROBS,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
+    reply = server.http.post("/v1/completions", json=request).raise_for_status().json()
+    (choice,) = reply["choices"]
+    tokens = tuple(choice["token_ids"])
+    logprobs = [
+        {int(name.removeprefix("token_id:")): value for name, value in top.items()}
+        for top in choice["logprobs"]["top_logprobs"]
+    ]
+    assert [len(top) for top in logprobs] == [NUM_TOP_LOGPROBS] * max_tokens
+    own_logprobs = [top[token] for top, token in zip(logprobs, tokens, strict=True)]
+    assert own_logprobs == choice["logprobs"]["token_logprobs"]
+    return Run(prompt, tokens, logprobs, reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+
+
+class Model:
+    """A checkpoint, prompts for it, and what transformers makes of them."""
+
+    def __init__(self, folder: Path, tokens: list[int]) -> None:
+        self.folder = folder
+        self.prompts: list[Tokens] = []
+        for length in PROMPT_LENGTHS:
+            assert len(tokens) >= length
+            self.prompts.append(tuple(tokens[:length]))
+            tokens = tokens[length:]
+        self._plain_runs: dict[str, list[Run]] = {}
+        self._references: dict[str, torch.nn.Module] = {}
+
+    def serve(self, dtype: str, *flags: Argument) -> contextlib.AbstractContextManager[Server]:
+        for flag, value in SMALL_SERVER.items():
+            if flag not in flags:
+                flags += (flag, value)
+        return serve(self.folder, *flags, *(() if ON_CPU else ("--dtype", dtype)))
+
+    def plain_runs(self, dtype: str) -> list[Run]:
+        """One prompt at a time, each in one step, with nothing cached."""
+        if dtype not in self._plain_runs:
+            with self.serve(dtype) as server:
+                self._plain_runs[dtype] = [complete(server, prompt) for prompt in self.prompts]
+        return self._plain_runs[dtype]
+
+    @torch.inference_mode()
+    def reference_logprobs(self, dtype: str, run: Run) -> torch.Tensor:
+        """[len(run.tokens), vocabulary]"""
+        if dtype not in self._references:
+            # Loading in `dtype`, unlike casting to it, leaves the RoPE frequencies exact.
+            reference, report = transformers.AutoModelForCausalLM.from_pretrained(
+                self.folder, dtype=getattr(torch, dtype), output_loading_info=True
+            )
+            assert not report["missing_keys"]
+            use_gpu = dtype != "float32" and torch.cuda.is_available()
+            self._references[dtype] = reference.to("cuda" if use_gpu else "cpu")
+        reference = self._references[dtype]
+        inputs = torch.tensor([run.prompt + run.tokens[:-1]], device=reference.device)
+        logits = reference(inputs, logits_to_keep=len(run.tokens)).logits[0]
+        return logits.float().log_softmax(-1).cpu()
+
+
+@dataclass(frozen=True)
+class Errors:
+    """The worst cases in some runs, in nats."""
+
+    baton: float  # Of the logprobs that it reported.
+    transformers: float  # Of the same logprobs, when it runs in the same type.
+    shortfall: float  # How far a reported token is below the reference's token of that rank.
+    greedy_shortfall: float  # The same for the chosen tokens alone.
+
+
+def measure(model: Model, dtype: str, runs: list[Run]) -> Errors:
+    ids = torch.tensor([list(top) for run in runs for top in run.logprobs])
+    values = torch.tensor([list(top.values()) for run in runs for top in run.logprobs])
+    chosen = torch.tensor([[token] for run in runs for token in run.tokens])
+    references = {
+        name: torch.cat([model.reference_logprobs(name, run) for run in runs])
+        for name in {"float32", dtype}
+    }
+    exact = references["float32"].gather(1, ids)
+    best = references["float32"].topk(NUM_TOP_LOGPROBS).values
+    return Errors(
+        baton=(values - exact).abs().max().item(),
+        transformers=(references[dtype].gather(1, ids) - exact).abs().max().item(),
+        shortfall=(best - exact.sort(descending=True).values).max().item(),
+        greedy_shortfall=(best[:, :1] - references["float32"].gather(1, chosen)).max().item(),
+    )
+
+
+type Check = Callable[[list[Run]], None]
+
+
+@pytest.fixture
+def check(
+    model: Model, dtype: str, request: pytest.FixtureRequest, capsys: pytest.CaptureFixture[str]
+) -> Check:
+    """Asserts that runs match the reference, and shows by how much they differ from it."""
+
+    def check_runs(runs: list[Run]) -> None:
+        errors = measure(model, dtype, runs)
+        bound = CPU_TOLERANCE if dtype == "float32" else ROUNDING_ALLOWANCE * errors.transformers
+        # Standard error is the stream that pytest-xdist lets through.
+        with capsys.disabled():
+            print(
+                f"\n{request.node.name}: logprobs off by {errors.baton:.2e}, chosen tokens by "
+                f"{errors.greedy_shortfall:.2e}, bound {bound:.2e}",
+                file=sys.stderr,
+            )
+        assert errors.baton <= bound
+        assert errors.shortfall <= bound
+        assert errors.greedy_shortfall <= (0 if dtype == "float32" else bound)
+
+    return check_runs
+
+
+def random_tokens(count: int) -> list[int]:
+    return torch.randint(VOCAB_SIZE, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def find_real_model(repo_id: str) -> Path:
+    if ON_CPU:
+        return find_model(repo_id)
+    # A GPU host may have no network.
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        try:
+            return find_model(repo_id)
+        except OSError:
+            pytest.skip(f"{repo_id} is neither in the Hugging Face cache nor in BATON_TEST_MODELS")
+
+
+@pytest.fixture(scope="module")
+def load_model(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[[str], Model]]:
+    @functools.cache
+    def load(name: str) -> Model:
+        if name in TINY_MODELS:
+            folder = write_tiny_model(name, tmp_path_factory.mktemp(name))
+            return Model(folder, random_tokens(sum(PROMPT_LENGTHS)))
+        folder = find_real_model(name)
+        return Model(
+            folder, Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PASSAGE).ids
+        )
+
+    yield load
+    load.cache_clear()
+
+
+@pytest.fixture
+def model(name: str, load_model: Callable[[str], Model]) -> Model:
+    return load_model(name)
+
+
+def num_steps(server: Server) -> float:
+    return server.metric("baton_worker_steps_total")
+
+
+def assert_same_as_plain(model: Model, runs: list[Run], skipped: int = 0) -> None:
+    """In 16 bits a near tie may go either way, so there the reference is the only judge."""
+    if not ON_CPU:
+        return
+    for run, whole in zip(runs, model.plain_runs("float32"), strict=True):
+        plain = whole.after(skipped)
+        assert run.tokens == plain.tokens
+        for token, top, plain_top in zip(run.tokens, run.logprobs, plain.logprobs, strict=True):
+            assert top[token] == pytest.approx(plain_top[token], abs=CPU_TOLERANCE)
+
+
+def complete_together_until(server: Server, model: Model, done: Callable[[int], bool]) -> list[Run]:
+    """Sends all prompts at once, and again until `done(steps that it took)`.
+
+    A tiny model can finish one request before the next has arrived, so one try may not be enough.
+    """
+    with ThreadPoolExecutor(len(model.prompts)) as pool:
+        for _ in range(50):
+            steps_before = num_steps(server)
+            runs = list(pool.map(functools.partial(complete, server), model.prompts))
+            if done(int(num_steps(server) - steps_before)):
+                return runs
+    pytest.fail("the requests never overlapped enough")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ALL_MODELS)
+def test_plain(model: Model, dtype: str, check: Check) -> None:
+    runs = model.plain_runs(dtype)
+    assert [run.cached_tokens for run in runs] == [0] * len(runs)
+    check(runs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["qwen3-defaults"])
+def test_long_context(model: Model, dtype: str, check: Check) -> None:
+    """Long enough that attention is split among cores, and that RoPE's angles are large."""
+    with model.serve(dtype, "--max-model-len", 4096, "--kv-cache-tokens", 4096) as server:
+        run = complete(server, tuple(random_tokens(3000)))
+    check([run])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:1])
+@pytest.mark.parametrize("name", SCHEDULED_MODELS)
+class TestScheduling:
+    def test_chunked(self, model: Model, dtype: str, check: Check) -> None:
+        chunk = 13
+        with model.serve(dtype, "--max-num-batched-tokens", chunk) as server:
+            runs = [complete(server, prompt) for prompt in model.prompts]
+            num_chunks = sum(-(-length // chunk) for length in PROMPT_LENGTHS)
+            assert num_steps(server) >= num_chunks + len(runs) * (NUM_NEW_TOKENS - 1)
+        check(runs)
+        assert_same_as_plain(model, runs)
+
+    def test_prefix_cached(self, model: Model, dtype: str, check: Check) -> None:
+        # The second prompts reach into the first outputs, so they also reuse decoded blocks.
+        reused = BLOCK_SIZE + 2
+        with model.serve(dtype) as server:
+            firsts = [complete(server, prompt, reused) for prompt in model.prompts]
+            rest = NUM_NEW_TOKENS - reused
+            runs = [complete(server, run.prompt + run.tokens, rest) for run in firsts]
+        for run in runs:
+            assert run.cached_tokens == (len(run.prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE
+        check(runs)
+        assert_same_as_plain(model, runs, skipped=reused)
+
+    def test_batched(self, model: Model, dtype: str, check: Check) -> None:
+        # With this budget, steps mix decoding with pieces of prompts.
+        flags = ["--max-num-batched-tokens", 48, "--no-enable-prefix-caching"]
+        with model.serve(dtype, *flags) as server:
+            runs = complete_together_until(server, model, lambda steps: steps <= 2 * NUM_NEW_TOKENS)
+        check(runs)
+        assert_same_as_plain(model, runs)
+
+    def test_preempted(self, model: Model, dtype: str, check: Check) -> None:
+        # The prompts fit together, in 12 blocks; with their outputs they need 19.
+        with model.serve(dtype, "--kv-cache-tokens", 14 * BLOCK_SIZE) as server:
+            runs = complete_together_until(
+                server, model, lambda _: server.metric("baton_num_preemptions_total") > 0
+            )
+        check(runs)
+        assert_same_as_plain(model, runs)
