@@ -101,7 +101,9 @@ void AddSourceFlags(CLI::App& app, ModelSource& source) {
 
 void AddListenFlags(CLI::App& app, ListenOptions& options) {
   app.option_defaults()->group("Network");
-  app.add_option("--host", options.host, "The address to listen on; 0.0.0.0 is every interface");
+  app.add_option("--host", options.host, "The address to listen on; 0.0.0.0 is every interface")
+      ->check(Expect("an address or a host name",
+                     [](const std::string& host) { return !host.empty(); }));
   app.add_option("--port", options.port, "The HTTP port; 0 picks a free one")
       ->transform(Integer(0, kMaxPort));
   app.add_option("--grpc-port", options.grpc_port, "The gRPC port; 0 picks a free one")

@@ -24,8 +24,9 @@ std::atomic<int> wake_descriptor = -1;
 std::atomic<bool> deferring = false;
 std::atomic<bool> stop_signalled = false;
 
-void OnStopSignal(int /*signal*/) {
-  if (!deferring || stop_signalled.exchange(true)) _exit(0);
+void OnStopSignal(int signal) {
+  // A second SIGTERM is no sign of impatience: `timeout` sends one to the process and to its group.
+  if (!deferring || (stop_signalled.exchange(true) && signal == SIGINT)) _exit(0);
   const int saved_errno = errno;
   eventfd_write(wake_descriptor, 1);
   errno = saved_errno;

@@ -18,7 +18,7 @@ class MainLoop {
   MainLoop(const MainLoop&) = delete;
   MainLoop& operator=(const MainLoop&) = delete;
 
-  // From here on the first stop signal only sets stop_requested; a second still ends the process.
+  // From here on a stop signal only sets stop_requested. A second Ctrl-C still ends the process.
   void DeferStopSignals();
   bool stop_requested() const;
 

@@ -18,19 +18,24 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "kernels/cuda_loader.h"
+#include "router/text/chat_template.h"
 #include "services/cli/console.h"
 #include "services/hub/hub.h"
 
 namespace baton {
 namespace {
 
-std::string FormatBytes(int64_t bytes) {
+constexpr int64_t kLargeFileBytes = 50'000'000;
+
+std::string FormatDownloadSize(int64_t bytes) {
   if (bytes >= 1'000'000'000) return absl::StrFormat("%.2f GB", bytes / 1e9);
   if (bytes >= 1'000'000) return absl::StrFormat("%.1f MB", bytes / 1e6);
-  return absl::StrFormat("%.1f kB", bytes / 1e3);
+  if (bytes >= 1'000) return absl::StrFormat("%.1f kB", bytes / 1e3);
+  return absl::StrCat(bytes, " bytes");
 }
 
-// On a terminal, one line per file that is redrawn. Elsewhere, a line for each tenth of a file.
+// On a terminal, one line per file that is redrawn. Elsewhere, a line for each tenth of a large
+// file.
 class ProgressDisplay {
  public:
   ~ProgressDisplay() {
@@ -43,12 +48,13 @@ class ProgressDisplay {
     const std::string line =
         progress.waiting ? absl::StrCat("Waiting for another process to download ", progress.file)
                          : absl::StrFormat("Downloading %s: %d%% of %s", progress.file, percent,
-                                           FormatBytes(progress.bytes_total));
+                                           FormatDownloadSize(progress.bytes_total));
     if (on_terminal_) {
       std::cerr << absl::StrCat("\r", line, "\x1b[K", complete ? "\n" : "");
       line_is_open_ = !complete;
       return;
     }
+    if (!complete && !progress.waiting && progress.bytes_total < kLargeFileBytes) return;
     const std::string stage =
         absl::StrCat(progress.file, ":", progress.waiting ? -1 : percent / 10);
     if (std::exchange(last_stage_, stage) != stage) std::cerr << line + "\n";
@@ -80,6 +86,16 @@ absl::StatusOr<std::string> ReadChatTemplate(const std::string& flag) {
   return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
 }
 
+// A router only warns of a model's own broken template, since completions still work. The
+// operator's is a mistake to point out at once.
+absl::Status CheckChatTemplate(const std::string& text) {
+  v1::TextAssets assets;
+  assets.set_chat_template(text);
+  const absl::Status status = ChatTemplate::Create(assets, {}).status();
+  if (status.ok()) return status;
+  return absl::InvalidArgumentError(absl::StrCat("--chat-template: ", status.message()));
+}
+
 absl::Status RequireDevice(const EngineOptions& options) {
   if (options.device != DeviceKind::kCuda || options.device_index < CountCudaDevices()) {
     return absl::OkStatus();
@@ -106,6 +122,7 @@ absl::StatusOr<EngineOptions> ResolveEngineOptions(const ModelOptions& options) 
   if (engine.served_model_name.empty()) engine.served_model_name = options.source.model;
   ABSL_RETURN_IF_ERROR(RequireUtf8(engine.served_model_name, "--served-model-name"));
   ABSL_ASSIGN_OR_RETURN(engine.chat_template, ReadChatTemplate(options.chat_template));
+  ABSL_RETURN_IF_ERROR(CheckChatTemplate(engine.chat_template));
   ABSL_RETURN_IF_ERROR(RequireDevice(engine));
   const Fetch fetch = engine.load_format == LoadFormat::kDummy ? Fetch::kTextFiles : Fetch::kAll;
   ABSL_ASSIGN_OR_RETURN(engine.model_folder, FetchModel(options.source, fetch));
