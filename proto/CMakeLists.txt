@@ -27,3 +27,13 @@ target_include_directories(baton_proto SYSTEM PUBLIC ${generated})
 add_library(baton_proto_grpc STATIC ${stub_sources})
 target_link_libraries(baton_proto_grpc PUBLIC baton_proto gRPC::grpc++)
 target_precompile_headers(baton_proto_grpc REUSE_FROM pch_grpc)
+
+# Only its descriptor is used; gRPC itself implements the service.
+set(health grpc/health/v1/health)
+add_custom_command(
+  OUTPUT ${generated}/${health}.pb.cc ${generated}/${health}.pb.h
+  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=${generated} ${health}.proto
+  DEPENDS ${health}.proto
+  VERBATIM)
+set_source_files_properties(${generated}/${health}.pb.cc PROPERTIES COMPILE_OPTIONS -w)
+target_sources(baton_proto_grpc PRIVATE ${generated}/${health}.pb.cc)
