@@ -246,6 +246,9 @@ absl::Status ReadMessage(const JsonField& field, v1::ChatMessage& message) {
   ABSL_ASSIGN_OR_RETURN(*message.mutable_tool_call_id(), StringOrEmpty(field["tool_call_id"]));
   if (const JsonField content = field["content"]; content.is_set()) {
     ABSL_ASSIGN_OR_RETURN(*message.mutable_content(), ReadContent(content));
+  } else if (message.role() == "user" || message.role() == "system") {
+    // Most likely the key is misspelled, and the model would answer an empty question.
+    return content.Error("is required");
   }
   for (const std::string_view name : {"reasoning", "reasoning_content"}) {
     if (!field[name].is_set()) continue;

@@ -148,6 +148,7 @@ TEST(OpenAiRequestTest, NamesTheFieldAtFaultInAChat) {
       {R"("messages":null)", "messages is required"},
       {R"("messages":["Hi"])", "messages[0] must be an object"},
       {R"("messages":[{"content":"Hi"}])", "messages[0].role is required"},
+      {R"("messages":[{"role":"user","text":"Hi"}])", "messages[0].content is required"},
       {R"("messages":[{"role":"user","content":1}])", "messages[0].content must be"},
       {R"("messages":[{"role":"user","content":[{"type":"image_url"}]}])",
        "messages[0].content[0].type is not supported"},
@@ -190,8 +191,8 @@ TEST(OpenAiRequestTest, NamesTheFieldAtFaultInACompletion) {
 TEST(OpenAiRequestTest, ReadsTokenizeAndDetokenize) {
   ExpectMessage(ParseTokenizeRequest(R"({"prompt":"a","add_special_tokens":false})").value(),
                 R"(text: "a" add_special_tokens: false)");
-  ExpectMessage(ParseTokenizeRequest(R"({"messages":[{"role":"user"}],"tools":[{}]})").value(),
-                R"(conversation { messages { role: "user" } tools_json: "{}" })");
+  ExpectMessage(ParseTokenizeRequest(R"({"messages":[{"role":"tool"}],"tools":[{}]})").value(),
+                R"(conversation { messages { role: "tool" } tools_json: "{}" })");
   ExpectMessage(ParseDetokenizeRequest(R"({"model":"m","tokens":[3]})").value(),
                 R"(model: "m" token_ids: 3)");
   EXPECT_THAT(ParseTokenizeRequest("{}").status(), Refuses("either prompt or messages"));
