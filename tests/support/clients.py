@@ -18,7 +18,7 @@ from tests.support.server import REQUEST_SECONDS, Server
 
 SERVICE = "baton.v1.Inference"
 
-type Json = dict[str, Any]
+Json = dict[str, Any]
 
 
 def grpcurl(server: Server, *arguments: str, flags: Iterable[str] = ()) -> str:

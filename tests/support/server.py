@@ -34,7 +34,7 @@ _SAMPLE = re.compile(r"^(?P<name>[\w:]+)(?:\{(?P<labels>.*)\})? (?P<value>\S+)",
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 _MODEL_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt"]
 
-type Argument = str | int | float | Path
+Argument = str | int | float | Path
 
 
 def baton_binary() -> Path:
