@@ -1,10 +1,11 @@
 // The two forms in which load_generator.h prints a report.
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <string_view>
 
-#include "absl/strings/escaping.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "proto/json.h"
@@ -25,6 +26,12 @@ constexpr auto kLatencyRows = std::to_array<LatencyRow>({
     {"End to end", "end_to_end_ms", &LoadReport::end_to_end},
 });
 
+// Text from the server must not reach a terminal as control codes.
+std::string Printable(std::string text) {
+  std::ranges::replace_if(text, absl::ascii_iscntrl, '?');
+  return text;
+}
+
 }  // namespace
 
 std::string FormatReportText(const LoadReport& report) {
@@ -32,10 +39,9 @@ std::string FormatReportText(const LoadReport& report) {
   const auto add_row = [&](std::string_view label, std::string_view value) {
     absl::StrAppendFormat(&text, "%-24s%s\n", label, value);
   };
-  // The name and the error come from the server, and must not reach a terminal as control codes.
-  add_row("Model", absl::Utf8SafeCHexEscape(report.model));
+  add_row("Model", Printable(report.model));
   add_row("Requests", absl::StrCat(report.completed, " completed, ", report.failed, " failed"));
-  if (report.failed > 0) add_row("First error", absl::Utf8SafeCHexEscape(report.first_error));
+  if (report.failed > 0) add_row("First error", Printable(report.first_error));
   add_row("Duration", absl::StrFormat("%.2f s", report.duration_seconds));
   add_row("Tokens", absl::StrCat(report.input_tokens, " in (", report.cached_tokens, " cached), ",
                                  report.output_tokens, " out"));

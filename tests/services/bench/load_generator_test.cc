@@ -224,7 +224,7 @@ TEST(LoadReportTest, MatchesFiguresWorkedByHand) {
 TEST(LoadReportTest, PrintsAsTextAndAsJson) {
   const LoadReport report = ExampleReport();
   EXPECT_THAT(FormatReportText(report),
-              AllOf(HasSubstr("3 completed, 2 failed"), HasSubstr("INTERNAL: bad\\x1b[2J"),
+              AllOf(HasSubstr("3 completed, 2 failed"), HasSubstr("INTERNAL: bad?[2J"),
                     HasSubstr("300.00     200.00     520.00     592.00")));
   const Json json = ParseJson(FormatReportJson(report), "the report").value();
   EXPECT_EQ(json.at("output_tokens_per_second").get<double>(), 4);
