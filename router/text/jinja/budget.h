@@ -23,8 +23,9 @@ struct Limits {
   size_t max_text_bytes = size_t{64} << 20;
   // The same as in Jinja's sandbox.
   int64_t max_range = 100'000;
-  // Statements and expressions in progress, through all macro calls.
-  int max_recursion = 1500;
+  // Statements and expressions in progress, through all macro calls. Each takes about a kilobyte of
+  // stack, and a thread may have as little as two megabytes.
+  int max_recursion = 600;
   // Lists and dicts within each other.
   int max_value_depth = 256;
 };

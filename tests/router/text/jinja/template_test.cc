@@ -132,7 +132,7 @@ TEST(TemplateTest, NestingIsBounded) {
 
 TEST(TemplateTest, RecursionAndSizesAreBounded) {
   ExpectErrors({
-      {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion goes more than 1500 levels"},
+      {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion goes more than 600 levels"},
       {"{{ range(100001) }}", "range() has more than 100000 elements"},
       {"{{ range(-9223372036854775807, 9223372036854775807) }}", "range() has more than"},
       {"{% set ns = namespace(x=[]) %}{% for _ in range(999) %}{% set ns.x = [ns.x] %}{% endfor %}",
