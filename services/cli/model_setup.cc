@@ -92,7 +92,7 @@ absl::Status CheckChatTemplate(const std::string& text) {
   v1::TextAssets assets;
   assets.set_chat_template(text);
   const absl::Status status = ChatTemplate::Create(assets, {}).status();
-  if (status.ok()) return status;
+  if (status.ok()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat("--chat-template: ", status.message()));
 }
 

@@ -3,7 +3,6 @@
 
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "prometheus/counter.h"
@@ -31,8 +30,8 @@ class SeriesFactory {
   }
 
   prometheus::Histogram& Histogram(const char* name, const char* help,
-                                   std::vector<double> buckets) const {
-    return Family(prometheus::BuildHistogram(), name, help).Add(labels_, std::move(buckets));
+                                   const std::vector<double>& buckets) const {
+    return Family(prometheus::BuildHistogram(), name, help).Add(labels_, buckets);
   }
 
  private:
