@@ -16,7 +16,7 @@ dependencies:
   - prometheus-cpp=1.3
   - gtest=1.18
   - libhwy=1.4
-  - pcre2=10
+  - pcre2>=10.45,<11
   - libutf8proc=2
   - nlohmann_json=3
   - libboost-headers=1.91

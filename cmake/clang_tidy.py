@@ -3,6 +3,7 @@
 The build's commands are GCC's and nvcc's, so they are first rewritten into ones that Clang takes.
 """
 
+import itertools
 import json
 import os
 import shlex
@@ -18,7 +19,7 @@ GCC = ROOT / ".env/build/bin/x86_64-conda-linux-gnu-g++"
 def preprocessor_flags(command: list[str]) -> list[str]:
     """The definitions and include paths of a command. Precompiled headers are left out."""
     flags = []
-    for previous, word in zip(command, command[1:], strict=False):
+    for previous, word in itertools.pairwise(command):
         if word.startswith(("-D", "-I")):
             flags.append(word)
         elif previous == "-isystem":
