@@ -23,3 +23,4 @@ dependencies:
   - libcurl=8
   - openssl=3
   - cli11=2
+  - ucx=1.22

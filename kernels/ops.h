@@ -23,8 +23,6 @@ struct Batch {
   int num_seqs = 0;
   // The first sequences, each with exactly one token. The others have any number above zero.
   int num_decode_seqs = 0;
-  // The most tokens that any of the others has.
-  int max_query_len = 0;
 
   const int32_t* positions = nullptr;     // [num_tokens]
   const int32_t* slots = nullptr;         // [num_tokens], where each token's KV is stored.

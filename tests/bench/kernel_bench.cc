@@ -174,7 +174,6 @@ class Bench {
       }
       batch.num_seqs += count;
       if (query_len == 1) batch.num_decode_seqs += count;
-      batch.max_query_len = std::max(batch.max_query_len, query_len);
     }
     batch.num_tokens = query_starts.back();
     batch.positions = Upload(positions);

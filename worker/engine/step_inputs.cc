@@ -89,11 +89,8 @@ StepShape StepShape::Of(const StepPlan& plan) {
                      .num_seqs = static_cast<int>(plan.entries.size()),
                      .num_logit_rows = plan.num_samples};
   for (const StepEntry& entry : plan.entries) {
-    if (entry.num_tokens == 1 && shape.max_query_len == 0) {
-      ++shape.num_decode_seqs;
-    } else {
-      shape.max_query_len = std::max(shape.max_query_len, entry.num_tokens);
-    }
+    if (entry.num_tokens > 1) break;
+    ++shape.num_decode_seqs;
   }
   return shape;
 }
@@ -136,7 +133,6 @@ Batch BatchAt(void* buffer, const StepShape& shape) {
   return {.num_tokens = shape.num_tokens,
           .num_seqs = shape.num_seqs,
           .num_decode_seqs = shape.num_decode_seqs,
-          .max_query_len = shape.max_query_len,
           .positions = ArrayAt<int32_t>(buffer, layout.positions),
           .slots = ArrayAt<int32_t>(buffer, layout.slots),
           .query_starts = ArrayAt<int32_t>(buffer, layout.query_starts),

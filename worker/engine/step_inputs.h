@@ -17,7 +17,6 @@ struct StepShape {
   int num_tokens = 0;
   int num_seqs = 0;
   int num_decode_seqs = 0;
-  int max_query_len = 0;
   int num_logit_rows = 0;
 
   static StepShape Of(const StepPlan& plan);

@@ -28,7 +28,6 @@ HostBatch::HostBatch(const BatchShape& shape, Random& random)
   for (const PrefillShape& prefill : shape.prefills) {
     seq_lens.push_back(prefill.num_cached + prefill.num_tokens);
     query_starts.push_back(query_starts.back() + prefill.num_tokens);
-    max_query_len = std::max(max_query_len, prefill.num_tokens);
   }
 
   int num_used_blocks = 0;
@@ -64,7 +63,6 @@ DeviceBatch::DeviceBatch(Backend& backend, const HostBatch& batch)
       view_{.num_tokens = batch.num_tokens(),
             .num_seqs = batch.num_seqs(),
             .num_decode_seqs = batch.num_decode_seqs,
-            .max_query_len = batch.max_query_len,
             .positions = positions_.data(),
             .slots = slots_.data(),
             .query_starts = query_starts_.data(),

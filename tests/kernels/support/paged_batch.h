@@ -31,7 +31,6 @@ struct HostBatch {
   int SlotOf(int seq, int position) const;
 
   int num_decode_seqs = 0;
-  int max_query_len = 0;
   int num_blocks = 0;  // That the cache must have.
   std::vector<int32_t> positions;
   std::vector<int32_t> slots;

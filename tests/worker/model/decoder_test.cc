@@ -190,7 +190,6 @@ std::vector<float> DummyLogits(const ModelSpec& spec, const std::vector<int32_t>
   const int32_t query_starts[] = {0, length};
   const Batch batch = {.num_tokens = length,
                        .num_seqs = 1,
-                       .max_query_len = length,
                        .positions = count_up,
                        .slots = count_up,
                        .query_starts = query_starts,
