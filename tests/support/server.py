@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -145,13 +145,16 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def start(*arguments: Argument, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+def start(
+    *arguments: Argument, env: Mapping[str, str] | None = None, launcher: Sequence[str] = ()
+) -> Iterator[Server]:
     """Runs `baton ARGUMENTS...` from when it is ready until the block ends, then sends SIGTERM.
 
-    Ports are free ones unless the arguments name them. `env` adds to the environment. The log is
-    shown if the start or the block fails.
+    Ports are free ones unless the arguments name them. `env` adds to the environment, and
+    `launcher` is a command that executes the rest. The log is shown if the start or the block
+    fails.
     """
-    command = [str(argument) for argument in (baton_binary(), *arguments)]
+    command = [str(argument) for argument in (*launcher, baton_binary(), *arguments)]
     for flag in ("--port", "--grpc-port"):
         if flag not in command:
             command += [flag, "0"]
