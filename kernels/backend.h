@@ -49,6 +49,9 @@ struct OpShapes {
   int head_dim = 0;
   int max_num_tokens = 0;
   int max_num_seqs = 0;
+  // Whether each token's results must have the same bits in every batch: alone or not, decoded or
+  // in any chunk of a prompt.
+  bool batch_invariant = false;
 };
 
 // Rows of a weight in host memory, at any alignment; usually a range of a mapped file.
@@ -87,7 +90,8 @@ class Event {
   virtual ~Event() = default;
   // Moves the point to the end of what has been enqueued.
   virtual void Record() = 0;
-  // Sleeps until the stream has passed the point; returns at once if it was never recorded.
+  // Sleeps until the stream has passed the point; returns at once if it was never recorded. Any
+  // thread may wait, provided that the event is not recorded again meanwhile.
   virtual void Wait() = 0;
 };
 
@@ -96,6 +100,18 @@ class Graph {
  public:
   virtual ~Graph() = default;
   virtual void Launch() = 0;
+};
+
+// Copies KV blocks beside the stream, neither waiting for its work nor delaying it. For one thread
+// at a time, which need not be the back end's. Nothing on the stream may still write the blocks
+// that it reads, or use the ones that it writes.
+class BlockCopier {
+ public:
+  virtual ~BlockCopier() = default;
+  // Makes the calling thread able to use the device's memory, as libraries such as UCX need.
+  virtual void AttachThread() = 0;
+  // Returns when the copy is complete.
+  virtual void Copy(const CopyBlocksArgs& args) = 0;
 };
 
 class Backend {
@@ -121,6 +137,8 @@ class Backend {
   virtual void CopyToDevice(void* device, const void* host, size_t bytes) = 0;
   virtual void CopyToHost(void* host, const void* device, size_t bytes) = 0;
   virtual void Zero(void* device, size_t bytes) = 0;
+  virtual void CopyBlocks(const CopyBlocksArgs& args) = 0;
+  virtual std::unique_ptr<BlockCopier> CreateBlockCopier() = 0;
   virtual std::unique_ptr<Event> CreateEvent() = 0;
   // Sleeps until the stream is empty.
   virtual void Synchronize() = 0;

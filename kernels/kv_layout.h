@@ -34,4 +34,18 @@ struct KvCache {
   }
 };
 
+// Every layer's cache, as opaque bytes: [num_layers][num_blocks][layer_block_bytes].
+struct KvPool {
+  void* data = nullptr;
+  int num_layers = 0;
+  int num_blocks = 0;
+  size_t layer_block_bytes = 0;  // A multiple of 16.
+
+  // Outside the pool a block is contiguous: [num_layers][layer_block_bytes].
+  constexpr size_t block_bytes() const { return num_layers * layer_block_bytes; }
+  constexpr size_t Offset(int layer, int block) const {
+    return (static_cast<size_t>(layer) * num_blocks + block) * layer_block_bytes;
+  }
+};
+
 }  // namespace baton

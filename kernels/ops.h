@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "kernels/kv_layout.h"
 #include "kernels/tensor.h"
@@ -103,6 +104,21 @@ struct AttentionArgs {
   float scale = 0;  // Multiplies q . k
   // A query sees this many tokens, itself included. 0 is all.
   int sliding_window = 0;
+};
+
+struct BlockCopy {
+  int32_t block = 0;
+  // KvPool::block_bytes() of device memory, or of memory from AllocateHost; aligned to 16 bytes.
+  void* outside = nullptr;
+};
+
+enum class CopyDirection : uint8_t { kOutOfPool, kIntoPool };
+
+// Moves whole blocks out of or into the pool, in no particular order.
+struct CopyBlocksArgs {
+  KvPool pool;
+  CopyDirection direction = CopyDirection::kOutOfPool;
+  std::span<const BlockCopy> copies;  // In host memory; not read after the call returns.
 };
 
 inline constexpr int kMaxTopLogprobs = 20;

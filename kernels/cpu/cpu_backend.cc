@@ -5,6 +5,7 @@
 #include <cstring>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -27,6 +28,24 @@ std::string_view InstructionSetName() {
   const int64_t best = hwy::SupportedAndGeneratedTargets().front();
   return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
 }
+
+void CopyBlocksNow(const CopyBlocksArgs& args) {
+  const KvPool& pool = args.pool;
+  for (const BlockCopy& copy : args.copies) {
+    for (int layer = 0; layer < pool.num_layers; ++layer) {
+      char* inside = static_cast<char*>(pool.data) + pool.Offset(layer, copy.block);
+      char* outside = static_cast<char*>(copy.outside) + layer * pool.layer_block_bytes;
+      const bool inward = args.direction == CopyDirection::kIntoPool;
+      std::memcpy(inward ? inside : outside, inward ? outside : inside, pool.layer_block_bytes);
+    }
+  }
+}
+
+class CpuBlockCopier final : public BlockCopier {
+ public:
+  void AttachThread() override {}
+  void Copy(const CopyBlocksArgs& args) override { CopyBlocksNow(args); }
+};
 
 // Ops run on the stream's thread, which leads the pool. The caller's thread touches what they use
 // only while the stream is empty.
@@ -83,6 +102,15 @@ class CpuBackend final : public Backend {
   }
   void Zero(void* device, size_t bytes) override {
     if (bytes > 0) stream_.Enqueue([=] { std::memset(device, 0, bytes); });
+  }
+
+  void CopyBlocks(const CopyBlocksArgs& args) override {
+    stream_.Enqueue([args, copies = std::vector(args.copies.begin(), args.copies.end())] {
+      CopyBlocksNow({args.pool, args.direction, copies});
+    });
+  }
+  std::unique_ptr<BlockCopier> CreateBlockCopier() override {
+    return std::make_unique<CpuBlockCopier>();
   }
 
   std::unique_ptr<Event> CreateEvent() override { return stream_.CreateEvent(); }

@@ -18,6 +18,7 @@
 #include "kernels/cuda/gemm/skinny_gemm.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/launchers.h"
+#include "kernels/cuda/stream_objects.h"
 #include "kernels/cuda/weight_uploader.h"
 #include "kernels/cuda_loader.h"
 
@@ -26,27 +27,6 @@ namespace {
 
 // The context, loaded kernels and graphs take well under this; see CudaBackend::memory.
 constexpr size_t kMaxRuntimeBytes = size_t{2} << 30;
-
-class CudaEvent final : public Event {
- public:
-  explicit CudaEvent(cudaStream_t stream) : stream_(stream) {}
-  void Record() override { Check(cudaEventRecord(event_.get(), stream_), "cudaEventRecord"); }
-  void Wait() override { Check(cudaEventSynchronize(event_.get()), "a step on the GPU"); }
-
- private:
-  cudaStream_t stream_;
-  OwnedEvent event_ = MakeEvent();
-};
-
-class CudaGraph final : public Graph {
- public:
-  CudaGraph(cudaStream_t stream, cudaGraphExec_t graph) : stream_(stream), graph_(graph) {}
-  void Launch() override { Check(cudaGraphLaunch(graph_.get(), stream_), "cudaGraphLaunch"); }
-
- private:
-  cudaStream_t stream_;
-  Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
-};
 
 absl::Status OutOfMemory(cudaError_t result, size_t bytes, std::string_view kind) {
   cudaGetLastError();  // A failed allocation does not harm the context.
@@ -95,9 +75,10 @@ class CudaBackend final : public Backend {
                        shapes.head_dim, "; use --device cpu"));
     }
     dtype_ = shapes.dtype;
+    batch_invariant_ = shapes.batch_invariant;
     ABSL_RETURN_IF_ERROR(PrepareAttention(shapes));
     ABSL_ASSIGN_OR_RETURN(char* workspace, Reserve<char>(LibraryGemm::kWorkspaceBytes));
-    library_gemm_.emplace(workspace);
+    library_gemm_.emplace(workspace, batch_invariant_);
     ABSL_ASSIGN_OR_RETURN(Buffer staging, AllocateHost(WeightUploader::kStagingBytes));
     uploader_.emplace(device_index_, std::move(staging));
     return absl::OkStatus();
@@ -156,28 +137,23 @@ class CudaBackend final : public Backend {
     Check(cudaMemsetAsync(device, 0, bytes, stream().handle), "cudaMemsetAsync");
   }
 
-  std::unique_ptr<Event> CreateEvent() override {
-    return std::make_unique<CudaEvent>(stream().handle);
+  void CopyBlocks(const CopyBlocksArgs& args) override { LaunchCopyBlocks(stream(), args); }
+
+  std::unique_ptr<BlockCopier> CreateBlockCopier() override {
+    SelectDevice();
+    return cuda::CreateBlockCopier(device_index_);
   }
 
+  std::unique_ptr<Event> CreateEvent() override { return cuda::CreateEvent(stream()); }
+
   void Synchronize() override {
-    CudaEvent event(stream().handle);
-    event.Record();
-    event.Wait();
+    const std::unique_ptr<Event> event = CreateEvent();
+    event->Record();
+    event->Wait();
   }
 
   std::unique_ptr<Graph> Capture(absl::FunctionRef<void()> enqueue) override {
-    Check(cudaStreamBeginCapture(stream().handle, cudaStreamCaptureModeThreadLocal),
-          "cudaStreamBeginCapture");
-    enqueue();
-    cudaGraph_t graph = nullptr;
-    Check(cudaStreamEndCapture(stream_.handle, &graph), "cudaStreamEndCapture");
-    const Owned<cudaGraph_t, cudaGraphDestroy> owner(graph);
-    cudaGraphExec_t executable = nullptr;
-    Check(cudaGraphInstantiate(&executable, graph), "cudaGraphInstantiate");
-    // Otherwise the first launch would take the graph's device memory, after the memory plan.
-    Check(cudaGraphUpload(executable, stream_.handle), "cudaGraphUpload");
-    return std::make_unique<CudaGraph>(stream_.handle, executable);
+    return CaptureGraph(stream(), enqueue);
   }
 
   void Embed(const EmbedArgs& args) override { LaunchEmbed(stream(), args); }
@@ -188,7 +164,9 @@ class CudaBackend final : public Backend {
   }
 
   void Linear(const LinearArgs& args) override {
-    if (args.in.rows <= kMaxSkinnyRows) return LaunchSkinnyGemm(stream(), args);
+    if (args.in.rows <= kMaxSkinnyRows && !batch_invariant_) {
+      return LaunchSkinnyGemm(stream(), args);
+    }
     const bool has_activation = args.activation != Activation::kNone;
     const Matrix product =
         has_activation ? Matrix{args.scratch, dtype_, args.in.rows, args.weight.rows} : args.out;
@@ -199,10 +177,12 @@ class CudaBackend final : public Backend {
   void RopeStore(const RopeStoreArgs& args) override { LaunchRopeStore(stream(), args); }
 
   void PlanAttention(const Batch& batch) override {
-    LaunchPlanAttention(stream(), batch, attention_);
+    LaunchPlanAttention(stream(), ForAttention(batch), attention_);
   }
 
-  void Attention(const AttentionArgs& args) override {
+  void Attention(const AttentionArgs& given) override {
+    AttentionArgs args = given;
+    args.batch = ForAttention(given.batch);
     if (args.batch.num_decode_seqs > 0) LaunchDecodeAttention(stream(), args, attention_);
     if (args.batch.num_decode_seqs == args.batch.num_seqs) return;
     if (stream_.use_sm90_kernels && args.cache.head_dim == 128) {
@@ -221,6 +201,13 @@ class CudaBackend final : public Backend {
   const Stream& stream() const {
     SelectDevice();
     return stream_;
+  }
+
+  // The prefill kernels take a row's keys in the same steps wherever its chunk begins and ends, so
+  // batch invariance only needs decoding to go through them too.
+  Batch ForAttention(Batch batch) const {
+    if (batch_invariant_) batch.num_decode_seqs = 0;
+    return batch;
   }
 
   // Zeroed device memory that lives as long as the back end.
@@ -255,6 +242,7 @@ class CudaBackend final : public Backend {
   OwnedStream owned_stream_ = MakeStream();
   Stream stream_;
   DType dtype_ = DType::kBF16;
+  bool batch_invariant_ = false;
   std::vector<Buffer> workspace_;
   AttentionWork attention_;
   std::optional<LibraryGemm> library_gemm_;

@@ -24,9 +24,12 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<kDestroy>
 using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
 using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 
-inline OwnedStream MakeStream() {
+// Lower numbers come first, and CUDA clamps them to what the GPU has.
+inline constexpr int kHighestPriority = -100;
+
+inline OwnedStream MakeStream(int priority = 0) {
   cudaStream_t stream = nullptr;
-  Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
+  Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority), "cudaStreamCreate");
   return OwnedStream(stream);
 }
 

@@ -14,6 +14,7 @@ inline constexpr int kMaxNormWidth = 32768;
 void LaunchEmbed(const Stream& stream, const EmbedArgs& args);
 void LaunchAddNorm(const Stream& stream, const AddNormArgs& args);
 void LaunchRopeStore(const Stream& stream, const RopeStoreArgs& args);
+void LaunchCopyBlocks(const Stream& stream, const CopyBlocksArgs& args);
 void LaunchSample(const Stream& stream, const SampleArgs& args);
 
 // Finishes a Linear whose bare product is in `product`, which may be `args.out` itself.

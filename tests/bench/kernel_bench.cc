@@ -1,6 +1,6 @@
 // Times the CUDA back end's ops, and whole forward passes, at the shape of one model.
 //
-//   kernel_bench MODEL_FOLDER [attention] [linear] [sample] [decode] [prefill]
+//   kernel_bench MODEL_FOLDER [--deterministic] [attention] [linear] [sample] [decode] [prefill]
 //
 // Weights, activations and KV are random. Each figure is the median of several graph replays.
 #include <algorithm>
@@ -43,9 +43,10 @@ struct Sequences {
 
 class Bench {
  public:
-  explicit Bench(ModelSpec spec) : spec_(std::move(spec)), backend_(OrDie(CreateCudaBackend(0))) {
-    QCHECK_OK(backend_->Prepare(
-        {kDType, spec_.num_heads, spec_.num_kv_heads, spec_.head_dim, kMaxTokens, kMaxSeqs}));
+  Bench(ModelSpec spec, bool batch_invariant)
+      : spec_(std::move(spec)), backend_(OrDie(CreateCudaBackend(0))) {
+    QCHECK_OK(backend_->Prepare({kDType, spec_.num_heads, spec_.num_kv_heads, spec_.head_dim,
+                                 kMaxTokens, kMaxSeqs, batch_invariant}));
     cache_ = {nullptr, kDType, kCacheBlocks, spec_.num_kv_heads, spec_.head_dim};
     cache_.data = Normal(kCacheBlocks, static_cast<int>(cache_.block_elements())).data;
     absl::PrintF("%s\n", backend_->device().name);
@@ -266,8 +267,9 @@ int main(int argc, char** argv) {
                                                              {"prefill", &Bench::Prefill}};
   QCHECK_GE(argc, 3) << "usage: kernel_bench MODEL_FOLDER SECTION...";
   setvbuf(stdout, nullptr, _IOLBF, 0);
-  Bench bench(baton::OrDie(baton::ReadModelSpec(argv[1])));
-  for (int i = 2; i < argc; ++i) {
+  const bool deterministic = std::string(argv[2]) == "--deterministic";
+  Bench bench(baton::OrDie(baton::ReadModelSpec(argv[1])), deterministic);
+  for (int i = deterministic ? 3 : 2; i < argc; ++i) {
     const auto section = sections.find(argv[i]);
     QCHECK(section != sections.end()) << "there is no section called " << argv[i];
     (bench.*section->second)();

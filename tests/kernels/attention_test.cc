@@ -92,7 +92,7 @@ class AttentionTest : public OpTest {
   Heads heads_;
   float scale_ = 0;
 };
-BATON_INSTANTIATE_OP_TEST(AttentionTest, AllBackends());
+BATON_INSTANTIATE_OP_TEST(AttentionTest, AllKernelChoices());
 
 TEST_P(AttentionTest, DecodesOneSequence) {
   for (const Heads& heads : kModelHeads) {
@@ -216,45 +216,53 @@ TEST_P(AttentionTest, ReplaysFromAGraphWithOtherLengths) {
   }
 }
 
-class InvariantAttentionTest : public AttentionTest {};
-BATON_INSTANTIATE_OP_TEST(InvariantAttentionTest, CpuBackends());
+class OddAttentionTest : public AttentionTest {};
+BATON_INSTANTIATE_OP_TEST(OddAttentionTest, CpuBackends());
 
-TEST_P(InvariantAttentionTest, TakesAnyMultipleOfEightAsHeadSize) {
+TEST_P(OddAttentionTest, TakesAnyMultipleOfEightAsHeadSize) {
   for (const int head_dim : {8, 16, 24, 80, 104}) {
     Use({10, 2, head_dim});
     Check({.decodes = {5, 300}, .prefills = {{70, 230}}}, {0, 20});
   }
 }
 
-TEST_P(InvariantAttentionTest, OutputsDependOnNeitherChunkingNorThreads) {
-  constexpr int kLength = 600;
-  const Heads heads{6, 2, 72};
-  const HostMatrix qkv = random_.Normals(kLength, heads.qkv_cols(), DType::kF32);
-  const HostBatch whole({.prefills = {{kLength, 0}}}, random_);
-  const HostMatrix cache = RandomCache(whole, heads, DType::kF32, random_);
-  // Attends with the tokens at `positions` alone, which are consecutive.
-  const auto run = [&](const std::vector<int32_t>& positions, int window, int num_threads) {
-    Use(heads, num_threads);
-    HostBatch batch({.prefills = {{static_cast<int>(positions.size()), positions[0]}}}, random_);
-    batch.block_tables = whole.block_tables;
-    const DeviceBatch device_batch(backend(), batch);
-    const DeviceMatrix device_cache(backend(), dtype(), cache);
-    const DeviceMatrix device_qkv(backend(), dtype(), GatherRows(qkv, positions));
-    const DeviceMatrix out = NewOutput(batch.num_tokens());
-    backend().PlanAttention(device_batch.view());
-    Enqueue(out, device_qkv, device_batch, device_cache, window);
-    return out.Read();
-  };
-  for (const int window : {0, 300}) {
-    const HostMatrix expected = run(whole.positions, window, 1);
-    for (const PrefillShape chunk :
-         std::vector<PrefillShape>{{1, 70}, {1, 256}, {1, 599}, {90, 470}}) {
-      const std::vector<int32_t> positions = HostBatch({.prefills = {chunk}}, random_).positions;
-      ABSL_EXPECT_OK(
-          Compare(run(positions, window, 16), ExpectedMatrix(GatherRows(expected, positions))))
-          << chunk.num_tokens << " after " << chunk.num_cached << ", window " << window;
+class InvariantAttentionTest : public AttentionTest {
+ protected:
+  // Compares a whole prompt's outputs with those of pieces of it.
+  void CheckChunks(const Heads& heads) {
+    constexpr int kLength = 600;
+    const HostMatrix qkv = random_.Normals(kLength, heads.qkv_cols(), dtype());
+    const HostBatch whole({.prefills = {{kLength, 0}}}, random_);
+    const HostMatrix cache = RandomCache(whole, heads, dtype(), random_);
+    const auto run = [&](HostBatch batch, int window, int num_threads) {
+      Use(heads, num_threads);
+      batch.block_tables = whole.block_tables;
+      const DeviceBatch device_batch(backend(), batch);
+      const DeviceMatrix device_cache(backend(), dtype(), cache);
+      const DeviceMatrix device_qkv(backend(), dtype(), GatherRows(qkv, batch.positions));
+      const DeviceMatrix out = NewOutput(batch.num_tokens());
+      backend().PlanAttention(device_batch.view());
+      Enqueue(out, device_qkv, device_batch, device_cache, window);
+      return out.Read();
+    };
+    const BatchShape pieces[] = {
+        {.decodes = {71}}, {.decodes = {257}}, {.decodes = {kLength}}, {.prefills = {{90, 470}}}};
+    for (const int window : {0, 300}) {
+      const HostMatrix expected = run(whole, window, 1);
+      for (const BatchShape& piece : pieces) {
+        const HostBatch batch(piece, random_);
+        ABSL_EXPECT_OK(
+            Compare(run(batch, window, 16), ExpectedMatrix(GatherRows(expected, batch.positions))))
+            << Describe(piece) << ", head size " << heads.head_dim << ", window " << window;
+      }
     }
   }
+};
+BATON_INSTANTIATE_OP_TEST(InvariantAttentionTest, InvariantBackends());
+
+TEST_P(InvariantAttentionTest, OutputsDependOnNeitherChunkingNorThreads) {
+  for (const Heads& heads : kSmallHeads) CheckChunks(heads);
+  if (GetParam().cpu_target != 0) CheckChunks({6, 2, 72});
 }
 
 }  // namespace

@@ -87,7 +87,7 @@ class LinearTest : public OpTest {
     return out.Read();
   }
 };
-BATON_INSTANTIATE_OP_TEST(LinearTest, AllBackends());
+BATON_INSTANTIATE_OP_TEST(LinearTest, AllKernelChoices());
 
 const std::vector<int> kRowCounts = {1, 2, 7, 8, 9, 16, 17, 33, 130, 300};
 const std::vector<int> kFewRowCounts = {1, 3, 8, 33};
@@ -212,10 +212,10 @@ TEST_P(LinearTest, RandomPartsFollowTheirSeeds) {
   ABSL_EXPECT_OK(Compare(Run(inputs, loaded->weight, dtype()), ReferenceLinear(inputs, dtype())));
 }
 
-class InvariantLinearTest : public LinearTest {};
-BATON_INSTANTIATE_OP_TEST(InvariantLinearTest, CpuBackends());
+class OddLinearTest : public LinearTest {};
+BATON_INSTANTIATE_OP_TEST(OddLinearTest, CpuBackends());
 
-TEST_P(InvariantLinearTest, TakesAnySize) {
+TEST_P(OddLinearTest, TakesAnySize) {
   Check({.row_counts = {1, 5, 30}, .cols = 1, .parts = {{1}}, .bias = true});
   Check({.row_counts = {1, 5, 30},
          .cols = 259,
@@ -225,19 +225,30 @@ TEST_P(InvariantLinearTest, TakesAnySize) {
          .gated = true});
 }
 
+class InvariantLinearTest : public LinearTest {};
+BATON_INSTANTIATE_OP_TEST(InvariantLinearTest, InvariantBackends());
+
 TEST_P(InvariantLinearTest, RowsDependOnNeitherBatchNorThreads) {
-  const std::vector<HostPart> parts = {{random_.Normals(200, 600, DType::kBF16), DType::kBF16}};
-  const HostMatrix in = random_.Normals(210, 600, DType::kF32, 0.1F);
-  const auto run = [&](const HostMatrix& rows, int num_threads) {
-    Restart({1, 1, 64}, num_threads);
-    const LoadedWeight loaded = LoadParts(backend(), parts, /*gated=*/true);
-    return Run({.in = rows, .activation = Activation::kSilu, .gated = true}, loaded.weight,
-               dtype());
-  };
-  const HostMatrix whole = run(in, 1);
-  for (const int count : {1, 2, 5, 17, 210}) {
-    const std::vector<int32_t> rows = random_.Integers(count, in.rows);
-    ABSL_EXPECT_OK(Compare(run(GatherRows(in, rows), 16), ExpectedMatrix(GatherRows(whole, rows))));
+  // A GPU would split a long sum among its cores when there are few rows.
+  const int cols = GetParam().cpu_target == 0 ? 8192 : 600;
+  const std::vector<HostPart> parts = {
+      {random_.Normals(400, cols, DType::kBF16, 0.1F), DType::kBF16}};
+  const HostMatrix in = random_.Normals(600, cols, dtype(), 0.1F);
+  for (const bool logits : {false, true}) {
+    const auto run = [&](const HostMatrix& rows, int num_threads) {
+      Restart({1, 1, 64}, num_threads);
+      const LoadedWeight loaded = LoadParts(backend(), parts, /*gated=*/!logits);
+      if (logits) return Run({.in = rows}, loaded.weight, DType::kF32);
+      return Run({.in = rows, .activation = Activation::kSilu, .gated = true}, loaded.weight,
+                 dtype());
+    };
+    const HostMatrix whole = run(in, 1);
+    for (const int count : {1, 2, 5, 17, 210}) {
+      const std::vector<int32_t> rows = random_.Integers(count, in.rows);
+      ABSL_EXPECT_OK(
+          Compare(run(GatherRows(in, rows), 16), ExpectedMatrix(GatherRows(whole, rows))))
+          << count << " rows";
+    }
   }
 }
 

@@ -29,7 +29,24 @@ std::vector<BackendKind> AllBackends() {
   return kinds;
 }
 
+std::vector<BackendKind> AllKernelChoices() {
+  std::vector<BackendKind> kinds = AllBackends();
+  kinds.push_back({.name = "CudaPortable", .portable = true});
+  kinds.push_back({.name = "CudaInvariant", .batch_invariant = true});
+  kinds.push_back({.name = "CudaInvariantF16", .dtype = DType::kF16, .batch_invariant = true});
+  kinds.push_back({.name = "CudaInvariantPortable", .batch_invariant = true, .portable = true});
+  return kinds;
+}
+
+std::vector<BackendKind> InvariantBackends() {
+  std::vector<BackendKind> kinds = AllKernelChoices();
+  std::erase_if(
+      kinds, [](const BackendKind& kind) { return kind.cpu_target == 0 && !kind.batch_invariant; });
+  return kinds;
+}
+
 void OpTest::SetUp() {
+  setenv("BATON_CUDA_PORTABLE", GetParam().portable ? "1" : "0", /*replace=*/1);
   hwy::SetSupportedTargetsForTest(GetParam().cpu_target);
   if (GetParam().cpu_target != 0 || CountCudaDevices() > 0) return;
 
@@ -58,7 +75,8 @@ void OpTest::Restart(const Heads& heads, int num_threads) {
                               .num_kv_heads = heads.num_kv_heads,
                               .head_dim = heads.head_dim,
                               .max_num_tokens = kMaxNumTokens,
-                              .max_num_seqs = kMaxNumSeqs}));
+                              .max_num_seqs = kMaxNumSeqs,
+                              .batch_invariant = GetParam().batch_invariant}));
 }
 
 Backend& OpTest::backend() {

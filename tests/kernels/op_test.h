@@ -20,6 +20,8 @@ struct BackendKind {
   std::string name;
   int64_t cpu_target = 0;  // A Highway target, or 0 for CUDA.
   DType dtype = DType::kBF16;
+  bool batch_invariant = false;
+  bool portable = false;  // Only the kernels that every supported GPU has.
 
   friend std::ostream& operator<<(std::ostream& out, const BackendKind& kind) {
     return out << kind.name;
@@ -28,6 +30,10 @@ struct BackendKind {
 
 std::vector<BackendKind> CpuBackends();
 std::vector<BackendKind> AllBackends();
+// All, and also CUDA's other kernels for Linear and Attention.
+std::vector<BackendKind> AllKernelChoices();
+// Those of the kernel choices whose results do not depend on the batch.
+std::vector<BackendKind> InvariantBackends();
 
 class OpTest : public testing::TestWithParam<BackendKind> {
  protected:

@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <numeric>
+#include <thread>
 #include <vector>
 
 #include "absl/status/status_matchers.h"
@@ -35,6 +37,51 @@ TEST_P(StreamTest, AlignsAllocations) {
       EXPECT_EQ(reinterpret_cast<uintptr_t>(buffer->get()) % 256, 0);
     }
   }
+}
+
+// Each word of the pool starts as its own index. Blocks leave it for host memory on the stream, and
+// for device memory by a copier; then each set comes back by the other way, in new places.
+TEST_P(StreamTest, CopiesBlocksOutAndBackIn) {
+  constexpr int kLayers = 3;
+  constexpr int kBlocks = 900;
+  constexpr int kMoved = 200;
+  constexpr int kWords = 4100;  // Of a block in one layer.
+  std::vector<int32_t> expected(size_t{kLayers} * kBlocks * kWords);
+  std::iota(expected.begin(), expected.end(), 0);
+  const DeviceArray words(backend(), expected);
+  const KvPool pool = {words.data(), kLayers, kBlocks, kWords * sizeof(int32_t)};
+  const DeviceArray<char> device(backend(), kMoved * pool.block_bytes());
+  const absl::StatusOr<Buffer> host = backend().AllocateHost(kMoved * pool.block_bytes());
+  ABSL_ASSERT_OK(host);
+  const std::vector<int32_t> blocks = random_.Permutation(kBlocks);
+  const auto copies = [&](int set, void* outside) {
+    std::vector<BlockCopy> list(kMoved);
+    for (int i = 0; i < kMoved; ++i) {
+      list[i] = {blocks[set * kMoved + i], static_cast<char*>(outside) + i * pool.block_bytes()};
+    }
+    return list;
+  };
+  const std::unique_ptr<BlockCopier> copier = backend().CreateBlockCopier();
+  const auto copy_beside = [&](CopyDirection direction, const std::vector<BlockCopy>& list) {
+    std::jthread([&] { copier->Copy({pool, direction, list}); }).join();
+  };
+
+  backend().Synchronize();
+  backend().CopyBlocks({pool, CopyDirection::kOutOfPool, copies(0, host->get())});
+  copy_beside(CopyDirection::kOutOfPool, copies(1, device.data()));
+  backend().Synchronize();
+  EXPECT_EQ(static_cast<int32_t*>(host->get())[(kLayers + 2) * kWords + 7],
+            (2 * kBlocks + blocks[1]) * kWords + 7);
+  copy_beside(CopyDirection::kIntoPool, copies(2, host->get()));
+  backend().CopyBlocks({pool, CopyDirection::kIntoPool, copies(3, device.data())});
+
+  for (int layer = 0; layer < kLayers; ++layer) {
+    const auto start = [&](int i) {
+      return &expected[(layer * kBlocks + blocks[i]) * size_t{kWords}];
+    };
+    for (int i = 0; i < 2 * kMoved; ++i) std::copy_n(start(i), kWords, start(2 * kMoved + i));
+  }
+  EXPECT_TRUE(words.Read() == expected);
 }
 
 TEST_P(StreamTest, ZeroesOnlyItsRange) {

@@ -1,4 +1,4 @@
-// Causal paged attention for sequences with several queries, on Ampere and later.
+// Causal paged attention for sequences with any number of queries, on Ampere and later.
 //
 // A block takes one tile of one KV head, 16 rows per warp. The warps copy each step's keys and
 // values together, one step ahead of the tensor cores.

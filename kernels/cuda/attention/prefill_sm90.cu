@@ -137,18 +137,29 @@ __device__ void Produce(const AttentionArgs& args, const AttentionWork& work,
   }
 }
 
-// The right to start products, which the two consumer warpgroups pass back and forth.
-class TensorCoreTurns {
- public:
-  __device__ explicit TensorCoreTurns(int consumer) : consumer_(consumer) {
-    if (consumer == 1) Pass();
+// The right to start products, which the two consumer warpgroups pass back and forth. Between tiles
+// it is the first one's.
+struct TensorCoreTurns {
+  __device__ void Take() const {
+    if (contended) NamedBarrierSync(1 + consumer, 2 * kWarpgroupSize);
   }
-  __device__ void Take() const { NamedBarrierSync(1 + consumer_, 2 * kWarpgroupSize); }
-  __device__ void Pass() const { NamedBarrierArrive(2 - consumer_, 2 * kWarpgroupSize); }
+  __device__ void Pass() const {
+    if (contended) NamedBarrierArrive(2 - consumer, 2 * kWarpgroupSize);
+  }
 
- private:
-  int consumer_;
+  int consumer;
+  bool contended;  // Whether both have rows in this tile.
 };
+
+// A warpgroup with no rows in a tile only lets its stages go by.
+__device__ void SkipTile(const KeySteps<kKeys>& steps, SharedMemory& shared, uint32_t& turn) {
+  for (int first_key = steps.begin; first_key < steps.end; first_key += kKeys, ++turn) {
+    shared.key_ring.WaitUntilFull(turn);
+    shared.key_ring.Release(turn);
+    shared.value_ring.WaitUntilFull(turn);
+    shared.value_ring.Release(turn);
+  }
+}
 
 // One warpgroup attends to all the keys of a tile.
 template <typename T>
@@ -231,7 +242,7 @@ __device__ void Consume(const AttentionArgs& args, const AttentionWork& work,
                         SharedMemory& shared) {
   using Rows = PrefillRows<T, kHeadDim>;
   const int warp = Uniform(WarpIndex()) - kWarpgroupSize / kWarpSize;
-  const TensorCoreTurns turns(warp / 4);
+  const int consumer = warp / 4;
   const auto copy_queries = [&](int round) {
     const Job job = JobOfRound(args, work, round);
     Rows(job.tile, work, job.kv_head, warp).CopyQueries(args.qkv, shared.queries[warp]);
@@ -239,6 +250,7 @@ __device__ void Consume(const AttentionArgs& args, const AttentionWork& work,
   };
 
   uint32_t turn = 0;
+  if (consumer == 1) TensorCoreTurns{consumer, true}.Pass();
   copy_queries(0);
   for (int round = 0;; ++round) {
     const Job job = JobOfRound(args, work, round);
@@ -251,12 +263,21 @@ __device__ void Consume(const AttentionArgs& args, const AttentionWork& work,
     copy_queries(round + 1);
 
     const Rows rows(job.tile, work, job.kv_head, warp);
-    AttendToTile(attention, KeySteps<kKeys>(job.tile, work, args.sliding_window),
-                 rows.Visible(args.sliding_window), turns, shared, turn);
+    const KeySteps<kKeys> steps(job.tile, work, args.sliding_window);
+    const int num_rows = job.tile.query_len * work.group_size - job.tile.first_row;
+    const TensorCoreTurns turns = {consumer, num_rows > kPrefillRows / 2};
+    if (consumer == 1 && !turns.contended) {
+      SkipTile(steps, shared, turn);
+      continue;
+    }
+    // Padding has no keys.
+    if (steps.end > 0) {
+      AttendToTile(attention, steps, rows.Visible(args.sliding_window), turns, shared, turn);
+    }
     rows.WriteOutput(attention, args.out, shared.outputs[warp]);
   }
   // The last turn passed is still waiting to be taken.
-  if (warp / 4 == 0) turns.Take();
+  if (consumer == 0) TensorCoreTurns{consumer, true}.Take();
 }
 
 template <typename T>

@@ -7,6 +7,10 @@
 namespace baton::cuda {
 namespace {
 
+// The one kernel of a batch-invariant product is the best for this many tokens: a full decode
+// batch.
+constexpr int kInvariantRows = 256;
+
 void CheckBlas(cublasStatus_t result, const char* what) {
   if (result != CUBLAS_STATUS_SUCCESS) {
     LOG(FATAL) << what << " failed: " << cublasLtGetStatusString(result);
@@ -34,7 +38,8 @@ void Prefer(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttri
 
 }  // namespace
 
-LibraryGemm::LibraryGemm(void* workspace) : workspace_(workspace) {
+LibraryGemm::LibraryGemm(void* workspace, bool batch_invariant)
+    : workspace_(workspace), batch_invariant_(batch_invariant) {
   cublasLtHandle_t handle = nullptr;
   CheckBlas(cublasLtCreate(&handle), "cublasLtCreate");
   handle_.reset(handle);
@@ -46,7 +51,8 @@ LibraryGemm::LibraryGemm(void* workspace) : workspace_(workspace) {
             "cublasLtMatmulDescSetAttribute");
 }
 
-LibraryGemm::Plan LibraryGemm::MakePlan(const Matrix& out, const Matrix& in, const Weight& weight) {
+cublasLtMatmulAlgo_t LibraryGemm::ChooseAlgorithm(const Matrix& out, const Matrix& in,
+                                                  const Weight& weight) {
   Plan plan = {.weight = LayoutOf(weight), .in = LayoutOf(in), .out = LayoutOf(out)};
 
   cublasLtMatmulPreferenceOpaque_t preference = {};
@@ -54,7 +60,8 @@ LibraryGemm::Plan LibraryGemm::MakePlan(const Matrix& out, const Matrix& in, con
   Prefer(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
   // Split-K schemes that sum in 16 bits would lose accuracy.
   Prefer(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-         uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+         static_cast<uint32_t>(batch_invariant_ ? CUBLASLT_REDUCTION_SCHEME_NONE
+                                                : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
   for (const auto attribute :
        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
@@ -69,15 +76,18 @@ LibraryGemm::Plan LibraryGemm::MakePlan(const Matrix& out, const Matrix& in, con
   if (num_found == 0) {
     LOG(FATAL) << "cuBLASLt has no kernel for " << in.rows << " x " << in.cols << " x " << out.cols;
   }
-  plan.algorithm = best.algo;
-  return plan;
+  return best.algo;
 }
 
 void LibraryGemm::Multiply(const Stream& stream, const Matrix& out, const Matrix& in,
                            const Weight& weight) {
   const auto [entry, is_new] = plans_.try_emplace(Shape{in.rows, in.cols, out.cols, out.dtype});
   Plan& plan = entry->second;
-  if (is_new) plan = MakePlan(out, in, weight);
+  if (is_new) {
+    const int rows = batch_invariant_ ? kInvariantRows : in.rows;
+    plan = {LayoutOf(weight), LayoutOf(in), LayoutOf(out),
+            ChooseAlgorithm(out.Top(rows), in.Top(rows), weight)};
+  }
   const float one = 1;
   const float zero = 0;
   CheckBlas(cublasLtMatmul(handle_.get(), &operation_, &one, weight.data, &plan.weight, in.data,

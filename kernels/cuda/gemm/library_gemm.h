@@ -19,8 +19,9 @@ class LibraryGemm {
   // What NVIDIA recommends for Hopper.
   static constexpr size_t kWorkspaceBytes = size_t{32} << 20;
 
-  // `workspace` is kWorkspaceBytes of device memory that outlives this object.
-  explicit LibraryGemm(void* workspace);
+  // `workspace` is kWorkspaceBytes of device memory that outlives this object. With
+  // `batch_invariant`, a weight is multiplied by one kernel, without split-K, whatever the input.
+  LibraryGemm(void* workspace, bool batch_invariant);
 
   // out = in * weight^T, accumulated in float.
   void Multiply(const Stream& stream, const Matrix& out, const Matrix& in, const Weight& weight);
@@ -35,9 +36,10 @@ class LibraryGemm {
   };
   using Shape = std::tuple<int, int, int, DType>;
 
-  Plan MakePlan(const Matrix& out, const Matrix& in, const Weight& weight);
+  cublasLtMatmulAlgo_t ChooseAlgorithm(const Matrix& out, const Matrix& in, const Weight& weight);
 
   void* workspace_;
+  bool batch_invariant_;
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   cublasLtMatmulDescOpaque_t operation_ = {};
   absl::flat_hash_map<Shape, Plan> plans_;

@@ -58,6 +58,8 @@ class RecordingBackend final : public Backend {
   void CopyToDevice(void*, const void*, size_t) override { calls += "CopyToDevice "; }
   void CopyToHost(void*, const void*, size_t) override { calls += "CopyToHost "; }
   void Zero(void*, size_t) override { calls += "Zero "; }
+  void CopyBlocks(const CopyBlocksArgs&) override { calls += "CopyBlocks "; }
+  std::unique_ptr<BlockCopier> CreateBlockCopier() override { return nullptr; }
   std::unique_ptr<Event> CreateEvent() override { return nullptr; }
   void Synchronize() override { calls += "Synchronize "; }
   std::unique_ptr<Graph> Capture(absl::FunctionRef<void()>) override { return nullptr; }
