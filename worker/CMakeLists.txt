@@ -1,4 +1,5 @@
 add_subdirectory(checkpoint)
 add_subdirectory(model)
 add_subdirectory(scheduler)
+add_subdirectory(transfer)
 add_subdirectory(engine)

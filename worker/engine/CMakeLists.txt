@@ -1,1 +1,1 @@
-baton_library(baton_engine PCH messages DEPS baton_kernels_cpu baton_model baton_scheduler)
+baton_library(baton_engine PCH messages DEPS baton_kernels_cpu baton_model baton_scheduler baton_transfer)

@@ -16,6 +16,9 @@ enum class LoadFormat : uint8_t {
   kDummy,  // Random weights, from config.json alone.
 };
 
+// What a worker is for. Only routers act on it: every worker can do all the work.
+enum class WorkerRole : uint8_t { kBoth, kPrefill, kDecode };
+
 // Engine::Create checks every field, and chooses a value for each one that is unset.
 struct EngineOptions {
   std::filesystem::path model_folder;
@@ -46,6 +49,21 @@ struct EngineOptions {
   bool enable_prefix_caching = true;
   // Launches every op by itself, instead of replaying graphs.
   bool enforce_eager = false;
+  // A token's logits have the same bits whatever its batch, its chunking and its source.
+  bool deterministic = false;
+  // GiB of pinned host memory that keep blocks evicted from the KV cache; 0 is none.
+  double swap_space = 0;
+  // Seconds after which a step counts as stuck, which ends the process.
+  double step_timeout = 120;
+
+  WorkerRole role = WorkerRole::kBoth;
+  // The address that the worker's servers listen on. On a loopback one, so does its KV transport.
+  std::string host = "127.0.0.1";
+  // MiB of device memory through which KV blocks pass to and from other workers; 0 turns hand-off
+  // off. Unset is chosen for the device.
+  std::optional<int> handoff_buffer_mb;
+  // Seconds for which a hand-off may make no progress, or its blocks wait for their sequence.
+  double handoff_timeout = 5;
 };
 
 }  // namespace baton

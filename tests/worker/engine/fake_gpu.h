@@ -71,6 +71,13 @@ class FakeGpu final : public Backend {
     Defer(&Backend::CopyToHost, host, device, bytes);
   }
   void Zero(void* device, size_t bytes) override { Defer(&Backend::Zero, device, bytes); }
+  void CopyBlocks(const CopyBlocksArgs& args) override {
+    pending_.emplace_back(
+        [this, args, copies = std::vector(args.copies.begin(), args.copies.end())] {
+          cpu_->CopyBlocks({args.pool, args.direction, copies});
+        });
+  }
+  std::unique_ptr<BlockCopier> CreateBlockCopier() override { return cpu_->CreateBlockCopier(); }
   std::unique_ptr<Event> CreateEvent() override { return std::make_unique<FakeEvent>(*this); }
   void Synchronize() override {
     ++state_.synchronizations;
