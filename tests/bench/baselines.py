@@ -59,7 +59,7 @@ def random_shards(shape: SimpleNamespace) -> Iterator[dict[str, torch.Tensor]]:
 def write_checkpoint(shape_folder: Path, out: Path) -> None:
     torch.manual_seed(0)
     out.mkdir(parents=True, exist_ok=True)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, modules in enumerate(random_shards(read_shape(shape_folder))):
         file = f"model-{index:05}.safetensors"
         tensors = {f"{name}.weight": tensor.cpu() for name, tensor in modules.items()}

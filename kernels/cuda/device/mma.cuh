@@ -57,6 +57,7 @@ __device__ inline void Mma(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not read assembly.
   if constexpr (kIsBf16<T>) {
     BATON_MMA("bf16");
   } else {

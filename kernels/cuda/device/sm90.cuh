@@ -144,6 +144,7 @@ __device__ inline void Wgmma(float (&c)[16][4], uint4 a, uint64_t b, bool accumu
         BATON_TILE(11), BATON_TILE(12), BATON_TILE(13), BATON_TILE(14), BATON_TILE(15)            \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(static_cast<int>(accumulate)),        \
         "n"(static_cast<int>(kRowMajorB)))
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not read assembly.
   if constexpr (kIsBf16<T>) {
     BATON_WGMMA("bf16");
   } else {

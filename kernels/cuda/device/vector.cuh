@@ -17,6 +17,7 @@ inline constexpr bool kIsBf16 = std::is_same_v<T, __nv_bfloat16>;
 template <typename T>
 __device__ inline uint32_t PackPair(float low, float high) {
   uint32_t pair = 0;
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not read assembly.
   if constexpr (kIsBf16<T>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
