@@ -221,8 +221,8 @@ __global__ void __launch_bounds__(Shape<kHeadDim>::kThreads)
 void LaunchDecodeAttention(const Stream& stream, const AttentionArgs& args,
                            const AttentionWork& work) {
   const dim3 grid(work.blocks_per_split, work.MaxSplits(args.batch.num_decode_seqs));
-  // A few sequences gain more from overlapping their neighbours than from several blocks per SM.
-  const bool is_small = args.batch.num_decode_seqs * work.blocks_per_split <= stream.num_sms / 2;
+  // A sequence or two gain more from overlapping other kernels than from several blocks per SM.
+  const bool is_small = args.batch.num_decode_seqs * work.blocks_per_split <= stream.num_sms / 8;
   const int carveout = is_small ? kCommonCarveout : kLargestCarveout;
   WithHeadType(args.out.dtype, args.cache.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
     using S = Shape<HeadDim::value>;

@@ -228,7 +228,7 @@ __device__ void AttendToTile(WarpAttention<T, kHeadDim>& attention, const KeySte
     const float2 shrink = softmax(first_key);
     WaitForWgmmas<0>(attention.output);
     shared.value_ring.Release(turn - 1);
-    attention.ScaleOutput(shrink);
+    attention.Shrink(shrink);
     pack_weights();
   }
 

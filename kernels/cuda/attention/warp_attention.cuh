@@ -13,6 +13,10 @@ namespace baton::cuda {
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 
+// A row keeps its reference score until another exceeds it by this much (log2), so that its output
+// seldom needs rescaling. Weights then reach 256, which every type holds as precisely as 1.
+inline constexpr float kMaxExponent = 8;
+
 // Rows of kHeadDim 16-bit elements in shared memory. A row's 16-byte chunks are permuted by its
 // index, so that the same chunk of 8 consecutive rows falls in 8 different banks.
 template <int kHeadDim>
@@ -102,7 +106,8 @@ struct WarpAttention {
       float best = -INFINITY;
 #pragma unroll
       for (int i = 0; i < 2 * kTiles; ++i) best = fmaxf(best, scores[i / 2][2 * half + i % 2]);
-      best = fmaxf(row_max[half], WarpReduce<4>(best, Max{}) * scale);
+      best = WarpReduce<4>(best, Max{}) * scale;
+      best = best > row_max[half] + kMaxExponent ? best : row_max[half];
       // A row that has seen no key yet must not compute infinity minus infinity.
       const float reference = best == -INFINITY ? 0 : best;
       shrink[half] = Exp2(row_max[half] - reference);
@@ -122,6 +127,10 @@ struct WarpAttention {
   __device__ void ScaleOutput(float2 factor) {
 #pragma unroll
     for (int i = 0; i < kHeadDim / 2; ++i) output[i / 4][i % 4] *= i % 4 < 2 ? factor.x : factor.y;
+  }
+
+  __device__ void Shrink(float2 factor) {
+    if (__any_sync(kAllLanes, factor.x != 1 || factor.y != 1)) ScaleOutput(factor);
   }
 
   // The weights of 16 keys, as the `a` operand of their product with the values.
@@ -146,7 +155,7 @@ struct WarpAttention {
       }
     }
     mask(scores);
-    ScaleOutput(Softmax(scores));
+    Shrink(Softmax(scores));
 #pragma unroll
     for (int k = 0; k < kKeys / 16; ++k) {
       const uint4 weights = PackWeights(scores[2 * k], scores[2 * k + 1]);
@@ -172,7 +181,7 @@ struct WarpAttention {
   float scale;
   uint4 queries[kHeadDim / 16];
   float output[kHeadDim / 8][4] = {};
-  float row_max[2] = {-INFINITY, -INFINITY};  // Of the scaled scores.
+  float row_max[2] = {-INFINITY, -INFINITY};  // Of the scaled scores, less up to kMaxExponent.
   float row_sum[2] = {};                      // This lane's share.
 };
 

@@ -16,16 +16,13 @@ namespace {
 
 // The four lanes of a row load this many columns at once.
 constexpr int kLoadCols = 4 * kVectorSize;
-// A block has 32 KiB in flight. More, or prefetching to L2, only delays the small kernels around
-// it.
 constexpr int kWarps = 8;
-constexpr int kLoads = 4;
-constexpr int kStepCols = kWarps * kLoads * kLoadCols;
 
-// Each weight is used once, so it should not displace the input from L1.
+// Each weight is used once, so it should not displace the input from L1. This is no read-only load,
+// because the assembler would move one of those to after the wait for earlier kernels.
 __device__ uint4 LoadStreaming(const void* address) {
   uint4 packed;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(packed.x), "=r"(packed.y), "=r"(packed.z), "=r"(packed.w)
                : "l"(address));
   return packed;
@@ -64,7 +61,11 @@ __device__ void Finish(const LinearArgs& args, const float (&shares)[kWarps][kTo
 
 // kTiles is the number of groups of 8 tokens.
 template <typename T, int kTiles>
-__global__ void __launch_bounds__(kWarps* kWarpSize) SkinnyGemmKernel(const LinearArgs args) {
+__global__ void __launch_bounds__(kWarps* kWarpSize, 2) SkinnyGemmKernel(const LinearArgs args) {
+  // As many loads in flight as the registers of two blocks per SM hold. Prefetching more, to L2,
+  // only delays the small kernels in between.
+  constexpr int kLoads = 8 / kTiles;
+  constexpr int kStepCols = kWarps * kLoads * kLoadCols;
   __shared__ float shares[kWarps][kTiles * 8][16];
   const int cols = args.weight.cols;
   const int group = LaneIndex() / 4;
