@@ -87,6 +87,8 @@ class PrefixIndex {
 
   // Blocks that the worker has reported and not evicted.
   int64_t num_blocks(WorkerId id) const;
+  // Those in use, and by how many workers.
+  const std::map<HashScheme, int>& schemes() const { return schemes_; }
 
  private:
   // A set of workers, as a sparse bitmap over their slots: small for a block that one worker has,
@@ -132,7 +134,6 @@ class PrefixIndex {
   // By slot: a small number that is reused after its worker has gone.
   std::vector<Worker> workers_;
   std::vector<int> free_slots_;
-  // How many workers use each.
   std::map<HashScheme, int> schemes_;
   absl::flat_hash_map<BlockHash, SlotSet> holders_;
   // By first hash, then by key. A prompt that gains from an expectation contains its first hash, so
