@@ -1,0 +1,1 @@
+baton_library(baton_fake_model PCH base DEPS baton_scheduler)
