@@ -1,9 +1,11 @@
 #include "router/coordinator.h"
 
+#include <algorithm>
 #include <span>
 #include <utility>
 
 #include "absl/base/no_destructor.h"
+#include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 
 namespace baton {
@@ -15,6 +17,8 @@ class NullObserver final : public Observer {
   void OnStep(std::string_view, int, std::span<const double>) override {}
   void OnRequestEnd(std::string_view, const RequestStats&) override {}
   void OnGauges(std::string_view, const ModelGauges&) override {}
+  void OnFailover(std::string_view) override {}
+  void OnHandoff(std::string_view, const HandoffStats&) override {}
 };
 
 Observer& ObserverOf(const RouterOptions& options) {
@@ -34,22 +38,22 @@ absl::Status CallerLeft() { return absl::CancelledError("the request was cancell
 Coordinator::Coordinator(const RouterOptions& options)
     : observer_(ObserverOf(options)),
       max_stream_buffer_bytes_(options.max_stream_buffer_bytes),
-      dispatcher_(options.max_queued_requests) {}
+      dispatcher_(options.dispatch) {}
 
-void Coordinator::AddWorker(WorkerId id, const v1::Hello& hello,
-                            std::shared_ptr<WorkerChannel> channel) {
-  dispatcher_.AddWorker(id, hello);
+void Coordinator::AddWorker(WorkerId id, std::string address, const v1::Hello& hello,
+                            std::shared_ptr<WorkerChannel> channel, TimePoint now) {
+  dispatcher_.AddWorker(id, std::move(address), hello, now);
   workers_.emplace(id, Worker{hello.model().name(), std::move(channel)});
   gauges_.try_emplace(hello.model().name());
 }
 
-void Coordinator::RemoveWorker(WorkerId id, const absl::Status& status) {
-  dispatcher_.RemoveWorker(id, status);
+void Coordinator::RemoveWorker(WorkerId id, const absl::Status& status, TimePoint now) {
+  dispatcher_.RemoveWorker(id, status, now);
   workers_.erase(id);
 }
 
 void Coordinator::ApplyReport(WorkerId id, const v1::Report& report, TimePoint now) {
-  const std::vector<Progress> advanced = dispatcher_.ApplyReport(id, report);
+  const std::vector<Progress> advanced = dispatcher_.ApplyReport(id, report, now);
   StepStats step;
   step.output_gaps.reserve(advanced.size());
   for (const Progress& progress : advanced) Advance(progress, now, step);
@@ -60,8 +64,9 @@ void Coordinator::ApplyReport(WorkerId id, const v1::Report& report, TimePoint n
   for (const Progress& progress : advanced) Publish(progress.request, now);
 }
 
-void Coordinator::Reject(const Arrival& arrival, absl::Status status, TimePoint now) {
-  EndUnstarted(arrival, "", Outcome::kRejected, std::move(status), now);
+void Coordinator::Reject(const Arrival& arrival, std::string_view model, absl::Status status,
+                         TimePoint now) {
+  EndUnstarted(arrival, model, Outcome::kRejected, std::move(status), now);
 }
 
 bool Coordinator::Admit(const Arrival& arrival, const ServedModel& model, TimePoint now) {
@@ -97,7 +102,7 @@ void Coordinator::Cancel(RequestId id, TimePoint now) {
   if (requests_.contains(id)) End(id, Outcome::kAbort, CallerLeft(), now);
 }
 
-void Coordinator::Settle(TimePoint now) {
+std::vector<Decisions::Drop> Coordinator::Decide(TimePoint now) {
   Decisions decisions = dispatcher_.Dispatch(now);
   for (auto& [worker, message] : decisions.messages) {
     workers_.at(worker).channel->Send(std::move(message));
@@ -106,7 +111,14 @@ void Coordinator::Settle(TimePoint now) {
     requests_.at(id)->AddQueueTime(time_in_queue);
   }
   for (const auto& [id, status] : decisions.failures) End(id, Outcome::kError, status, now);
+  for (const std::string& model : decisions.failovers) observer_.OnFailover(model);
+  for (const auto& [model, stats] : decisions.handoffs) observer_.OnHandoff(model, stats);
+  for (const std::string& warning : decisions.warnings) LOG(WARNING) << warning;
+  for (const Decisions::Drop& drop : decisions.drops) workers_.erase(drop.worker);
+  return std::move(decisions.drops);
+}
 
+void Coordinator::Announce() {
   ReportGauges();
   for (auto& [buffer, last_output] : endings_) {
     if (last_output.ok()) {
@@ -116,6 +128,12 @@ void Coordinator::Settle(TimePoint now) {
     }
   }
   endings_.clear();
+}
+
+bool Coordinator::idle() const {
+  return std::ranges::all_of(gauges_, [](const auto& entry) {
+    return entry.second.current.num_waiting + entry.second.current.num_running == 0;
+  });
 }
 
 void Coordinator::Advance(const Progress& progress, TimePoint now, StepStats& step) {

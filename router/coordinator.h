@@ -1,6 +1,6 @@
 // Owns the dispatcher and carries out its decisions: sends to workers, writes to clients' buffers
 // and tells the observer. Every request that reaches it ends exactly once. Only the router's thread
-// calls it, and calls Settle after each event.
+// calls it, and calls Decide and then Announce after each event.
 #pragma once
 
 #include <cstddef>
@@ -28,21 +28,35 @@ class Coordinator {
  public:
   explicit Coordinator(const RouterOptions& options);
 
-  void AddWorker(WorkerId id, const v1::Hello& hello, std::shared_ptr<WorkerChannel> channel);
-  void RemoveWorker(WorkerId id, const absl::Status& status);
+  void AddWorker(WorkerId id, std::string address, const v1::Hello& hello,
+                 std::shared_ptr<WorkerChannel> channel, TimePoint now);
+  void RemoveWorker(WorkerId id, const absl::Status& status, TimePoint now);
   void ApplyReport(WorkerId id, const v1::Report& report, TimePoint now);
+  void ApplyPong(WorkerId id, TimePoint now) { dispatcher_.ApplyPong(id, now); }
+  void Drain(WorkerId id, TimePoint now) { dispatcher_.Drain(id, now); }
 
-  // Ends a request that names no served model.
-  void Reject(const Arrival& arrival, absl::Status status, TimePoint now);
+  // Ends a request without admitting it. `model` is empty if it names no served one.
+  void Reject(const Arrival& arrival, std::string_view model, absl::Status status, TimePoint now);
   // Either ends the request, or returns true and holds a place in the queue for Start.
   bool Admit(const Arrival& arrival, const ServedModel& model, TimePoint now);
   void Start(Arrival arrival, std::shared_ptr<const ServedModel> model,
              absl::StatusOr<PreparedRequest> prepared, TimePoint now);
   // Does nothing before Start, which looks for itself whether the caller has left.
   void Cancel(RequestId id, TimePoint now);
+  // Ends the model's requests that have been started.
+  void FailRequests(std::string_view model, const absl::Status& status) {
+    dispatcher_.FailRequests(model, status);
+  }
 
-  // Places what can be placed, and lets workers, observer and clients know what has happened.
-  void Settle(TimePoint now);
+  // Acts on deadlines, places what can be placed and sends to the workers. Returns the silent ones,
+  // which it has removed.
+  std::vector<Decisions::Drop> Decide(TimePoint now);
+  // Reports the gauges, and lets clients know of the endings since the last call.
+  void Announce();
+
+  const Dispatcher& dispatcher() const { return dispatcher_; }
+  // Whether every admitted request has ended.
+  bool idle() const;
 
  private:
   // Held back until the observer is up to date, so that a client that has its reply finds it in the

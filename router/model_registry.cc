@@ -29,6 +29,13 @@ void ModelRegistry::RemoveWorker(std::string_view name) {
   --found->second.num_workers;
 }
 
+void ModelRegistry::SetOpen(std::string_view name, bool open) {
+  const std::lock_guard lock(mutex_);
+  const auto found = entries_.find(name);
+  CHECK(found != entries_.end()) << name;
+  found->second.open = open;
+}
+
 absl::StatusOr<std::shared_ptr<const ServedModel>> ModelRegistry::Find(
     std::string_view name) const {
   const std::lock_guard lock(mutex_);
@@ -37,7 +44,7 @@ absl::StatusOr<std::shared_ptr<const ServedModel>> ModelRegistry::Find(
 
   std::vector<std::string_view> served;
   for (const auto& [served_name, entry] : entries_) {
-    if (entry.num_workers > 0) served.push_back(served_name);
+    if (entry.listed()) served.push_back(served_name);
   }
   if (served.empty()) return absl::UnavailableError("no worker is ready");
   const std::string names = absl::StrJoin(served, ", ");
@@ -55,20 +62,13 @@ v1::ListModelsResponse ModelRegistry::List() const {
   const std::lock_guard lock(mutex_);
   v1::ListModelsResponse response;
   for (const auto& [name, entry] : entries_) {
-    if (entry.num_workers == 0) continue;
+    if (!entry.listed()) continue;
     v1::Model& model = *response.add_models();
     model.set_name(name);
     model.set_max_model_len(entry.model->card().max_model_len());
     model.set_vocab_size(entry.model->card().vocab_size());
   }
   return response;
-}
-
-int ModelRegistry::num_workers() const {
-  const std::lock_guard lock(mutex_);
-  int total = 0;
-  for (const auto& [name, entry] : entries_) total += entry.num_workers;
-  return total;
 }
 
 }  // namespace baton

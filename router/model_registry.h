@@ -23,18 +23,22 @@ class ModelRegistry {
   // Counts one more worker for the model's name. Refuses a card that differs from the served one.
   absl::Status AddWorker(std::shared_ptr<const ServedModel> model);
   void RemoveWorker(std::string_view name);
+  // Whether the model's requests are taken, which they are for a while after its last worker left.
+  void SetOpen(std::string_view name, bool open);
 
   // The model that a request means; an empty name means the only one.
   absl::StatusOr<std::shared_ptr<const ServedModel>> Find(std::string_view name) const;
 
-  // Those that have a worker.
+  // Those that have a worker or are open.
   v1::ListModelsResponse List() const;
-  int num_workers() const;
 
  private:
   struct Entry {
     std::shared_ptr<const ServedModel> model;
     int num_workers = 0;
+    bool open = false;
+
+    bool listed() const { return num_workers > 0 || open; }
   };
 
   mutable std::mutex mutex_;

@@ -9,6 +9,8 @@
 #include <span>
 #include <string_view>
 
+#include "router/dispatch/handoff_stats.h"
+
 namespace baton {
 
 enum class Outcome {
@@ -18,7 +20,7 @@ enum class Outcome {
   kLength,
   // The caller cancelled, went away or stopped reading.
   kAbort,
-  // The request was admitted, and then a worker failed it or was lost.
+  // The request was admitted, and then a worker failed it or none was left to run it.
   kError,
   // The request was invalid, or found a full queue or no worker.
   kRejected,
@@ -51,6 +53,7 @@ struct ModelGauges {
   int num_running = 0;
   // Admitted requests that have not, whether they wait in the router or in a worker.
   int num_waiting = 0;
+  // Draining ones included.
   int num_workers = 0;
   // The share of the workers' KV blocks that is in use, 0 to 1.
   double kv_cache_usage = 0;
@@ -72,6 +75,10 @@ class Observer {
   virtual void OnRequestEnd(std::string_view model, const RequestStats& stats) = 0;
   // When a model gets its first worker, and whenever a value changes.
   virtual void OnGauges(std::string_view model, const ModelGauges& gauges) = 0;
+  // Each time a request loses a worker and is to continue on another.
+  virtual void OnFailover(std::string_view model) = 0;
+  // When a hand-off has ended. Each choice of a request moves by itself.
+  virtual void OnHandoff(std::string_view model, const HandoffStats& stats) = 0;
 };
 
 }  // namespace baton

@@ -72,14 +72,19 @@ absl::Status CheckPrompt(std::span<const int32_t> prompt, int num_choices,
   return CheckTokenIds("the prompt", prompt, card.vocab_size());
 }
 
+absl::Status CheckSize(std::string_view field, std::string_view value, int max_bytes) {
+  if (std::ssize(value) <= max_bytes) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(field, " has ", value.size(), " bytes; the limit is ", max_bytes));
+}
+
 absl::StatusOr<PreparedRequest> Assemble(const ServedModel& model, std::string_view id_prefix,
                                          std::span<const int32_t> prompt, ResolvedSampling sampling,
-                                         const std::string& cache_salt) {
+                                         const std::string& cache_salt,
+                                         const v1::Scheduling& scheduling) {
   ABSL_RETURN_IF_ERROR(CheckPrompt(prompt, sampling.num_choices, model.card()));
-  if (cache_salt.size() > kMaxCacheSaltBytes) {
-    return absl::InvalidArgumentError(absl::StrCat("cache_salt has ", cache_salt.size(),
-                                                   " bytes; the limit is ", kMaxCacheSaltBytes));
-  }
+  ABSL_RETURN_IF_ERROR(CheckSize("cache_salt", cache_salt, kMaxCacheSaltBytes));
+  ABSL_RETURN_IF_ERROR(CheckSize("user", scheduling.user(), kMaxUserBytes));
 
   const int num_prompt_tokens = static_cast<int>(prompt.size());
   v1::Submit submit;
@@ -93,8 +98,12 @@ absl::StatusOr<PreparedRequest> Assemble(const ServedModel& model, std::string_v
   for (const int32_t id : sampling.output.stop_token_ids) submit.add_stop_token_ids(id);
   *submit.mutable_sampler() = std::move(sampling.sampler);
   submit.set_cache_salt(cache_salt);
+  submit.set_priority(scheduling.priority());
   return PreparedRequest{.id = NewCompletionId(id_prefix),
-                         .job = {.submit = std::move(submit), .num_choices = sampling.num_choices},
+                         .job = {.submit = std::move(submit),
+                                 .num_choices = sampling.num_choices,
+                                 .caller = scheduling.user(),
+                                 .hashed_prompt = HashedPrompt(prompt, cache_salt)},
                          .output = std::move(sampling.output)};
 }
 
@@ -110,7 +119,8 @@ absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::GenerateRequest& req
                           EncodePrompt(model_, request.text(), TextEncodeOptions(request)));
     prompt = encoded;
   }
-  return Assemble(model_, "cmpl-", prompt, std::move(sampling), request.cache_salt());
+  return Assemble(model_, "cmpl-", prompt, std::move(sampling), request.cache_salt(),
+                  request.scheduling());
 }
 
 absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::ChatRequest& request) const {
@@ -119,7 +129,8 @@ absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::ChatRequest& request
   ABSL_ASSIGN_OR_RETURN(const RenderedChat chat, model_.RenderChat(request.conversation()));
   ABSL_ASSIGN_OR_RETURN(const std::vector<int32_t> prompt,
                         EncodePrompt(model_, chat.text, ChatEncodeOptions(chat)));
-  return Assemble(model_, "chatcmpl-", prompt, std::move(sampling), request.cache_salt());
+  return Assemble(model_, "chatcmpl-", prompt, std::move(sampling), request.cache_salt(),
+                  request.scheduling());
 }
 
 absl::StatusOr<v1::TokenizeResponse> Preparer::Answer(const v1::TokenizeRequest& request) const {

@@ -14,6 +14,7 @@
 namespace baton {
 
 inline constexpr int kMaxCacheSaltBytes = 1024;
+inline constexpr int kMaxUserBytes = 256;
 // The limit on n times the prompt's length. Each choice carries the prompt to the worker, and all
 // go in one message.
 inline constexpr int64_t kMaxSubmittedTokens = int64_t{1} << 24;

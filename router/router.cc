@@ -2,13 +2,17 @@
 // request and one per worker step. Slow work goes from the loop to the text pool and back.
 #include "router/router.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/log/log.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "router/active_request.h"
 #include "router/coordinator.h"
@@ -25,6 +29,21 @@ using ModelOrError = absl::StatusOr<std::shared_ptr<const ServedModel>>;
 
 TimePoint Now() { return std::chrono::steady_clock::now(); }
 
+absl::Status ShuttingDown() { return absl::UnavailableError("the router is shutting down"); }
+
+absl::Status ModelReplaced() {
+  return absl::UnavailableError("the model was replaced while the request waited");
+}
+
+absl::Status CheckSizes(const v1::Hello& hello) {
+  for (const auto& [field, value] :
+       {std::pair("max_num_seqs", hello.max_num_seqs()),
+        std::pair("block_size", hello.block_size()), std::pair("num_blocks", hello.num_blocks())}) {
+    if (value < 1) return absl::InvalidArgumentError(absl::StrCat(field, " is ", value));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 class Router::Impl {
@@ -36,16 +55,17 @@ class Router::Impl {
         text_pool_("baton-text", options_.num_text_threads) {}
 
   ~Impl() {
+    AbortRequests();
     Post([this] {
-      const absl::Status status = absl::UnavailableError("the router is shutting down");
-      while (!attachments_.empty()) Remove(attachments_.begin()->first, status);
+      while (!attachments_.empty()) Detach(attachments_.begin()->first, ShuttingDown());
     });
-    // With no worker left the loop admits nothing, so it gives the pool no more work. The members'
-    // destructors then drain the pool, and after it the loop.
+    // The loop now admits nothing, so it gives the pool no more work. The members' destructors then
+    // drain the pool, and after it the loop.
     loop_.WaitUntilIdle();
   }
 
   const ModelRegistry& registry() const { return registry_; }
+  bool ready() const { return num_serving_ > 0 && !leaving_; }
 
   template <typename Request>
   Generation Generate(Request request, Delivery delivery) {
@@ -64,7 +84,7 @@ class Router::Impl {
   void Answer(Request request, Callback<Response> done) {
     ModelOrError model = registry_.Find(request.model());
     if (!model.ok()) return std::move(done)(model.status());
-    if (text_pool_.backlog() - options_.num_text_threads > options_.max_queued_requests) {
+    if (text_pool_.backlog() - options_.num_text_threads > options_.dispatch.max_queued_requests) {
       return std::move(done)(
           absl::ResourceExhaustedError("the tokenizer's queue is full; try again later"));
     }
@@ -74,10 +94,52 @@ class Router::Impl {
     });
   }
 
+  void GetStatus(Callback<v1::ClusterStatus> done) {
+    Post([this, done = std::move(done)]() mutable {
+      std::move(done)(coordinator_.dispatcher().status());
+    });
+  }
+
+  void Drain(std::string name, Callback<v1::DrainResponse> done) {
+    Post([this, name = std::move(name), done = std::move(done)]() mutable {
+      if (phase_ == Phase::kAborted) return std::move(done)(ShuttingDown());
+      const auto found = std::ranges::find_if(attachments_, [&name](const auto& entry) {
+        const Attachment& attachment = entry.second;
+        return attachment.model.has_value() &&
+               (attachment.address == name || attachment.worker_id == name);
+      });
+      if (found == attachments_.end()) {
+        return std::move(done)(
+            absl::NotFoundError(absl::StrCat("no worker has the address or id \"", name, "\"")));
+      }
+      found->second.drain_callbacks.push_back(std::move(done));
+      coordinator_.Drain(found->first, Now());
+    });
+  }
+
+  void BeginShutdown(absl::AnyInvocable<void() &&> on_idle) {
+    leaving_ = true;
+    Post([this, on_idle = std::move(on_idle)]() mutable {
+      phase_ = std::max(phase_, Phase::kFinishing);
+      idle_callbacks_.push_back(std::move(on_idle));
+    });
+  }
+
+  void AbortRequests() {
+    leaving_ = true;
+    Post([this] {
+      phase_ = Phase::kAborted;
+      for (const auto& [model, open] : models_) coordinator_.FailRequests(model, ShuttingDown());
+      for (auto& [id, attachment] : attachments_) EndDrains(attachment, ShuttingDown());
+    });
+  }
+
   WorkerId AttachWorker(std::string address, v1::Hello hello,
                         std::shared_ptr<WorkerChannel> channel) {
     const WorkerId id = next_id_++;
-    Attachment attachment{.address = std::move(address), .channel = std::move(channel)};
+    Attachment attachment{.address = std::move(address),
+                          .worker_id = hello.worker_id(),
+                          .channel = std::move(channel)};
     Post([this, id, attachment = std::move(attachment), hello = std::move(hello)]() mutable {
       attachments_.emplace(id, std::move(attachment));
       text_pool_.Post([this, id, hello = std::move(hello)]() mutable {
@@ -97,29 +159,38 @@ class Router::Impl {
       if (found->second.model.has_value()) {
         coordinator_.ApplyReport(id, report, Now());
       } else {
-        found->second.early_report = std::move(report);
+        found->second.early_reports.push_back(std::move(report));
       }
+    });
+  }
+
+  void DeliverPong(WorkerId id) {
+    Post([this, id] {
+      const auto found = attachments_.find(id);
+      if (found == attachments_.end() || !found->second.model.has_value()) return;
+      coordinator_.ApplyPong(id, Now());
     });
   }
 
   void DetachWorker(WorkerId id, absl::Status cause) {
     Post([this, id, cause = std::move(cause)] {
-      const auto found = attachments_.find(id);
-      if (found == attachments_.end()) return;
-      const std::string message =
-          absl::StrCat("worker ", found->second.address, " was lost: ", cause.message());
-      if (Remove(id, absl::UnavailableError(message))) NotifyWorkersChanged();
+      if (attachments_.contains(id)) Detach(id, cause);
     });
   }
 
  private:
+  enum class Phase : uint8_t { kServing, kFinishing, kAborted };
+
   struct Attachment {
     std::string address;
+    // From its Hello.
+    std::string worker_id;
     std::shared_ptr<WorkerChannel> channel;
     // The name of its model, once that has loaded and the worker serves.
     std::optional<std::string> model;
-    // The last that came before then: the load that other routers put on it.
-    v1::Report early_report;
+    // Those that came before then: its cache, and the load that other routers put on it.
+    std::vector<v1::Report> early_reports;
+    std::vector<Callback<v1::DrainResponse>> drain_callbacks;
   };
 
   // Runs `event` on the loop.
@@ -127,27 +198,58 @@ class Router::Impl {
   void Post(Event event) {
     loop_.Post([this, event = std::move(event)]() mutable {
       event();
-      coordinator_.Settle(Now());
+      Settle();
     });
+  }
+
+  // Follows each event and deadline. Whoever hears of a change finds ready(), the model list and
+  // the metrics up to date.
+  void Settle() {
+    for (const auto& [id, cause] : coordinator_.Decide(Now())) DropSilent(id, cause);
+    int num_serving = 0;
+    for (auto& [model, open] : models_) {
+      const PoolStats stats = coordinator_.dispatcher().stats(model);
+      num_serving += stats.num_serving;
+      if (std::exchange(open, stats.open) != stats.open) registry_.SetOpen(model, open);
+    }
+    workers_changed_ |= num_serving_.exchange(num_serving) != num_serving;
+
+    coordinator_.Announce();
+    if (std::exchange(workers_changed_, false) && options_.on_workers_changed) {
+      options_.on_workers_changed(num_serving);
+    }
+    if (!idle_callbacks_.empty() && coordinator_.idle()) {
+      for (auto& on_idle : std::exchange(idle_callbacks_, {})) std::move(on_idle)();
+    }
+    if (const std::optional<TimePoint> deadline = coordinator_.dispatcher().next_deadline()) {
+      loop_.SetAlarm(*deadline, [this] { Settle(); });
+    }
   }
 
   template <typename Request>
   void Admit(Arrival arrival, Request request) {
     ModelOrError found = registry_.Find(request.model());
-    if (!found.ok()) return coordinator_.Reject(arrival, found.status(), Now());
+    if (phase_ != Phase::kServing) {
+      return coordinator_.Reject(arrival, found.ok() ? (*found)->name() : "", ShuttingDown(),
+                                 Now());
+    }
+    if (!found.ok()) return coordinator_.Reject(arrival, "", found.status(), Now());
     if (!coordinator_.Admit(arrival, **found, Now())) return;
 
+    std::vector<HashScheme> schemes = coordinator_.dispatcher().HashSchemes((*found)->name());
     text_pool_.Post([this, arrival = std::move(arrival), model = *std::move(found),
-                     request = std::move(request)]() mutable {
+                     request = std::move(request), schemes = std::move(schemes)]() mutable {
       absl::StatusOr<PreparedRequest> prepared = absl::CancelledError();
       if (!arrival.buffer->cancelled()) {
         prepared = Preparer(*model, options_.escape_special_tokens).Prepare(request);
       }
+      if (prepared.ok()) {
+        for (const HashScheme& scheme : schemes) prepared->job.hashed_prompt.Hashes(scheme);
+      }
       Post([this, arrival = std::move(arrival), model = std::move(model),
             prepared = std::move(prepared)]() mutable {
-        if (*registry_.Find(model->name()) != model) {
-          prepared = absl::UnavailableError("the model was replaced while the request waited");
-        }
+        if (*registry_.Find(model->name()) != model) prepared = ModelReplaced();
+        if (phase_ == Phase::kAborted) prepared = ShuttingDown();
         coordinator_.Start(std::move(arrival), std::move(model), std::move(prepared), Now());
       });
     });
@@ -155,9 +257,7 @@ class Router::Impl {
 
   // On the text pool.
   ModelOrError FindOrLoadModel(const v1::Hello& hello) const {
-    if (hello.max_num_seqs() < 1) {
-      return absl::InvalidArgumentError(absl::StrCat("max_num_seqs is ", hello.max_num_seqs()));
-    }
+    ABSL_RETURN_IF_ERROR(CheckSizes(hello));
     ModelOrError known = registry_.Find(hello.model().name());
     if (known.ok() && (*known)->CheckSameCard(hello.model()).ok()) return known;
     return ServedModel::Load(hello.model());
@@ -169,6 +269,8 @@ class Router::Impl {
     if (found == attachments_.end()) return;
     Attachment& attachment = found->second;
 
+    const std::string& name = hello.model().name();
+    const ModelOrError previous = registry_.Find(name);
     const absl::Status status = model.ok() ? registry_.AddWorker(*model) : model.status();
     if (!status.ok()) {
       attachment.channel->Refuse(status);
@@ -176,36 +278,68 @@ class Router::Impl {
       attachments_.erase(found);
       return;
     }
-    attachment.model = hello.model().name();
-    coordinator_.AddWorker(id, hello, attachment.channel);
-    coordinator_.ApplyReport(id, attachment.early_report, Now());
-    LOG(INFO) << "Worker " << attachment.address << " serves " << *attachment.model;
-    NotifyWorkersChanged();
+    // Their tokens may mean something else to the new one.
+    if (previous.ok() && *previous != *registry_.Find(name)) {
+      coordinator_.FailRequests(name, ModelReplaced());
+    }
+    attachment.model = name;
+    models_.try_emplace(name, false);
+    coordinator_.AddWorker(id, attachment.address, hello, attachment.channel, Now());
+    for (const v1::Report& report : std::exchange(attachment.early_reports, {})) {
+      coordinator_.ApplyReport(id, report, Now());
+    }
+    LOG(INFO) << "Worker " << attachment.address << " serves " << name;
+    workers_changed_ = true;
   }
 
-  // Returns whether the worker was serving.
-  bool Remove(WorkerId id, const absl::Status& status) {
-    const std::optional<std::string> model = attachments_.extract(id).mapped().model;
-    if (!model.has_value()) return false;
-    registry_.RemoveWorker(*model);
-    coordinator_.RemoveWorker(id, status);
-    return true;
+  void Detach(WorkerId id, const absl::Status& cause) {
+    Attachment attachment = std::move(attachments_.extract(id).mapped());
+    if (!attachment.model.has_value()) return;
+    const std::string message =
+        absl::StrCat("worker ", attachment.address, " was lost: ", cause.message());
+    coordinator_.RemoveWorker(id, absl::UnavailableError(message), Now());
+    registry_.RemoveWorker(*attachment.model);
+    workers_changed_ = true;
+    if (attachment.drain_callbacks.empty()) return;
+
+    Settle();
+    v1::DrainResponse response;
+    response.set_worker_id(attachment.worker_id);
+    EndDrains(attachment, response);
   }
 
-  void NotifyWorkersChanged() {
-    // Whoever hears of it finds the metrics up to date.
-    coordinator_.Settle(Now());
-    if (options_.on_workers_changed) options_.on_workers_changed(registry_.num_workers());
+  // The coordinator has removed it already.
+  void DropSilent(WorkerId id, const absl::Status& cause) {
+    Attachment attachment = std::move(attachments_.extract(id).mapped());
+    registry_.RemoveWorker(*attachment.model);
+    workers_changed_ = true;
+    attachment.channel->Drop(cause);
+    if (options_.on_worker_silent) options_.on_worker_silent(attachment.address);
+    EndDrains(attachment, absl::UnavailableError(absl::StrCat("worker ", attachment.address,
+                                                              " did not exit: ", cause.message())));
+  }
+
+  static void EndDrains(Attachment& attachment, const absl::StatusOr<v1::DrainResponse>& result) {
+    for (auto& done : std::exchange(attachment.drain_callbacks, {})) std::move(done)(result);
   }
 
   const RouterOptions options_;
   ModelRegistry registry_;
   // For requests and workers alike.
   std::atomic<uint64_t> next_id_ = 1;
+  // Workers that are not draining. Only the loop changes it.
+  std::atomic<int> num_serving_ = 0;
+  // Set as shutdown is asked for, which is before the loop gets to it.
+  std::atomic<bool> leaving_ = false;
 
   // The loop's own.
   Coordinator coordinator_;
   std::map<WorkerId, Attachment> attachments_;
+  // All that have had a worker, and whether the registry has them as open.
+  std::map<std::string, bool> models_;
+  bool workers_changed_ = false;
+  Phase phase_ = Phase::kServing;
+  std::vector<absl::AnyInvocable<void() &&>> idle_callbacks_;
 
   // Last, and in this order, since their tasks use the members above them.
   TaskQueue loop_;
@@ -234,7 +368,19 @@ void Router::Detokenize(v1::DetokenizeRequest request, Callback<v1::DetokenizeRe
 
 v1::ListModelsResponse Router::ListModels() const { return impl_->registry().List(); }
 
-bool Router::ready() const { return impl_->registry().num_workers() > 0; }
+bool Router::ready() const { return impl_->ready(); }
+
+void Router::GetStatus(Callback<v1::ClusterStatus> done) { impl_->GetStatus(std::move(done)); }
+
+void Router::Drain(v1::DrainRequest request, Callback<v1::DrainResponse> done) {
+  impl_->Drain(std::move(*request.mutable_worker()), std::move(done));
+}
+
+void Router::BeginShutdown(absl::AnyInvocable<void() &&> on_idle) {
+  impl_->BeginShutdown(std::move(on_idle));
+}
+
+void Router::AbortRequests() { impl_->AbortRequests(); }
 
 WorkerId Router::AttachWorker(std::string address, v1::Hello hello,
                               std::shared_ptr<WorkerChannel> channel) {
@@ -244,6 +390,8 @@ WorkerId Router::AttachWorker(std::string address, v1::Hello hello,
 void Router::DeliverReport(WorkerId worker, v1::Report report) {
   impl_->DeliverReport(worker, std::move(report));
 }
+
+void Router::DeliverPong(WorkerId worker) { impl_->DeliverPong(worker); }
 
 void Router::DetachWorker(WorkerId worker, absl::Status cause) {
   impl_->DetachWorker(worker, std::move(cause));

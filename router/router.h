@@ -15,6 +15,7 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "baton/v1/admin.pb.h"
 #include "baton/v1/inference.pb.h"
 #include "baton/v1/worker.pb.h"
 #include "router/dispatch/dispatcher.h"
@@ -24,9 +25,8 @@
 namespace baton {
 
 struct RouterOptions {
-  // Requests per model that may wait for a worker, those still being tokenized included. One more
-  // gets RESOURCE_EXHAUSTED.
-  int max_queued_requests = 1024;
+  // Routing, the queue's bound, failover and timeouts.
+  DispatchOptions dispatch;
   // Threads that render templates and tokenize.
   int num_text_threads = 2;
   // Output that a stream's client may leave unread, as serialized. Beyond it the request ends with
@@ -36,13 +36,17 @@ struct RouterOptions {
   // text. If not it becomes that token, as in transformers.
   bool escape_special_tokens = false;
 
-  // These three are called on the router's thread, at any time until its destructor has returned.
+  // These four are called on the router's thread, at any time until its destructor has returned.
   // May be null.
   Observer* observer = nullptr;
-  // Called after a worker was accepted or lost, with how many now serve. May be empty.
+  // Called after a worker was accepted, was lost or began to drain, with how many now serve: those
+  // that are not draining. May be empty.
   std::function<void(int num_workers)> on_workers_changed;
   // Called when a worker's model card cannot be served. May be empty.
   std::function<void(std::string_view address, const absl::Status& cause)> on_worker_refused;
+  // Called when a worker is dropped for its silence, so that whoever owns the process can kill it.
+  // May be empty.
+  std::function<void(std::string_view address)> on_worker_silent;
 };
 
 // The router's way to one attached worker. Called from one router thread, and must not block.
@@ -54,6 +58,9 @@ class WorkerChannel {
   virtual void Send(v1::RouterMessage message) = 0;
   // The router will not use this worker. The transport should end the stream.
   virtual void Refuse(const absl::Status& cause) = 0;
+  // The worker has been silent for too long, and the router has given its requests to others. The
+  // transport should end the stream and connect again.
+  virtual void Drop(const absl::Status& cause) = 0;
 };
 
 class Router {
@@ -62,7 +69,7 @@ class Router {
   using Callback = absl::AnyInvocable<void(absl::StatusOr<T>) &&>;
 
   explicit Router(RouterOptions options);
-  // Ends open requests with UNAVAILABLE. Stop the servers and worker links first; only a Generation
+  // Does AbortRequests. Stop the servers and worker links first; only a Generation
   // may outlive the router.
   ~Router();
 
@@ -77,17 +84,32 @@ class Router {
   void Tokenize(v1::TokenizeRequest request, Callback<v1::TokenizeResponse> done);
   void Detokenize(v1::DetokenizeRequest request, Callback<v1::DetokenizeResponse> done);
 
-  // The models that have a worker, by name.
+  // The models that have a worker or whose requests may still wait for one, by name.
   v1::ListModelsResponse ListModels() const;
-  // Whether any worker can serve.
+  // Whether any worker serves that is not draining, and shutdown has not begun.
   bool ready() const;
+
+  // Each `done` is called exactly once.
+  void GetStatus(Callback<v1::ClusterStatus> done);
+  // `done` is called when the worker has gone, however long that takes. NOT_FOUND if no worker has
+  // that address or id; UNAVAILABLE if the worker falls silent instead, or AbortRequests comes
+  // first.
+  void Drain(v1::DrainRequest request, Callback<v1::DrainResponse> done);
+  // From now on ready() is false, and Generate and Chat get UNAVAILABLE. Open requests go on, with
+  // failover. `on_idle` is called exactly once, when the last of them has ended; its client may
+  // not have read all of the output yet.
+  void BeginShutdown(absl::AnyInvocable<void() &&> on_idle);
+  // Ends every open request and Drain with UNAVAILABLE, so that clients can be told before the
+  // servers stop. Implies BeginShutdown.
+  void AbortRequests();
 
   // The side that workers' transports call, in this order for each attachment. `address` names the
   // worker in logs and errors. A worker that reconnects gets a new id.
   WorkerId AttachWorker(std::string address, v1::Hello hello,
                         std::shared_ptr<WorkerChannel> channel);
   void DeliverReport(WorkerId worker, v1::Report report);
-  // Ends the worker's requests with UNAVAILABLE. Does nothing for a worker that was refused.
+  void DeliverPong(WorkerId worker);
+  // The worker's requests continue elsewhere. Does nothing for one that was refused or dropped.
   void DetachWorker(WorkerId worker, absl::Status cause);
 
  private:

@@ -34,6 +34,12 @@ void TaskQueue::Post(Task task) {
   has_work_.notify_one();
 }
 
+void TaskQueue::SetAlarm(std::chrono::steady_clock::time_point time, Task task) {
+  const std::lock_guard lock(mutex_);
+  alarm_ = std::move(task);
+  alarm_time_ = time;
+}
+
 void TaskQueue::WaitUntilIdle() {
   std::unique_lock lock(mutex_);
   is_idle_.wait(lock, [this] { return backlog_ == 0; });
@@ -46,8 +52,14 @@ int TaskQueue::backlog() const {
 
 void TaskQueue::Work() {
   std::unique_lock lock(mutex_);
+  const auto is_wanted = [this] { return stopping_ || !tasks_.empty(); };
   while (true) {
-    has_work_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
+    if (alarm_ == nullptr) {
+      has_work_.wait(lock, is_wanted);
+    } else if (!has_work_.wait_until(lock, alarm_time_, is_wanted)) {
+      tasks_.push_back(std::exchange(alarm_, nullptr));
+      ++backlog_;
+    }
     if (tasks_.empty()) return;
     Task task = std::move(tasks_.front());
     tasks_.pop_front();

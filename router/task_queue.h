@@ -2,6 +2,7 @@
 // none. Safe from any thread.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -22,6 +23,9 @@ class TaskQueue {
   ~TaskQueue();
 
   void Post(Task task);
+  // Runs `task` once `time` has come and nothing is queued, unless another alarm replaces it or the
+  // queue is destroyed first. Only from a task, and only on a queue with one thread.
+  void SetAlarm(std::chrono::steady_clock::time_point time, Task task);
   // Waits until no task is queued or running. Not from a task.
   void WaitUntilIdle();
   // Tasks that are queued or running.
@@ -34,6 +38,9 @@ class TaskQueue {
   std::condition_variable has_work_;
   std::condition_variable is_idle_;
   std::deque<Task> tasks_;
+  // Empty if none is set.
+  Task alarm_;
+  std::chrono::steady_clock::time_point alarm_time_;
   int backlog_ = 0;
   bool stopping_ = false;
   std::vector<std::thread> threads_;

@@ -50,10 +50,12 @@ class Mailbox {
 struct FakeWorker final : WorkerChannel {
   void Send(v1::RouterMessage message) override { messages.Put(std::move(message)); }
   void Refuse(const absl::Status& cause) override { refusals.Put(cause); }
+  void Drop(const absl::Status& cause) override { drops.Put(cause); }
 
   WorkerId id = 0;
   Mailbox<v1::RouterMessage> messages;
   Mailbox<absl::Status> refusals;
+  Mailbox<absl::Status> drops;
 };
 
 struct RecordingObserver final : Observer {
@@ -76,6 +78,8 @@ struct RecordingObserver final : Observer {
     ends.Put({std::string(model), stats});
   }
   void OnGauges(std::string_view, const ModelGauges& value) override { gauges.Put(value); }
+  void OnFailover(std::string_view model) override { failovers.Put(std::string(model)); }
+  void OnHandoff(std::string_view, const HandoffStats& stats) override { handoffs.Put(stats); }
 
   // Skips the values that came before.
   void AwaitGauges(const ModelGauges& expected) {
@@ -86,6 +90,8 @@ struct RecordingObserver final : Observer {
   Mailbox<Step> steps;
   Mailbox<End> ends;
   Mailbox<ModelGauges> gauges;
+  Mailbox<std::string> failovers;
+  Mailbox<HandoffStats> handoffs;
 };
 
 }  // namespace baton

@@ -102,6 +102,8 @@ TEST(PrepareTest, RefusesBadPrompts) {
   EXPECT_THAT(Generate("tokens { ids: -1 }"), IsInvalid("prompt has token id -1"));
   EXPECT_THAT(Generate("text: 'a' cache_salt: '" + Repeat("x", 1025) + "'"),
               IsInvalid("cache_salt"));
+  EXPECT_THAT(Generate("text: 'a' scheduling { user: '" + Repeat("x", 257) + "' }"),
+              IsInvalid("user has 257 bytes"));
   EXPECT_THAT(Generate("text: '" + Repeat("x", 64) + "'"), IsInvalid("has 64 tokens"));
   EXPECT_THAT(Generate("text: '" + Repeat("x", 70) + "'"),
               AllOf(IsInvalid("has 70 tokens"), IsInvalid("is 64 tokens")));

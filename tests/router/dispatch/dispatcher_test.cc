@@ -1,9 +1,9 @@
+// Admission, placement, failover, blame and health. Hand-offs are in handoffs_test.cc.
 #include "router/dispatch/dispatcher.h"
 
 #include <algorithm>
 #include <chrono>
 #include <map>
-#include <random>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,105 +11,39 @@
 #include "absl/status/status_matchers.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "tests/router/dispatch/dispatcher_fixture.h"
 
 namespace baton {
 namespace {
 
+using ::absl::StatusCode;
 using ::absl_testing::StatusIs;
+using ::std::chrono::milliseconds;
+using ::std::chrono::seconds;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
+using ::testing::Key;
+using ::testing::SizeIs;
 
-constexpr int kMaxQueued = 2;
-
-class DispatcherTest : public testing::Test {
- protected:
-  void AddWorker(WorkerId id, int max_num_seqs, const std::string& model = "m") {
-    v1::Hello hello;
-    hello.mutable_model()->set_name(model);
-    hello.set_max_num_seqs(max_num_seqs);
-    hello.set_num_blocks(100);
-    dispatcher_.AddWorker(id, hello);
-  }
-
-  // The prompt is the request's id, which lets Dispatch tell whose sequences it sees.
-  absl::Status Submit(RequestId id, int num_choices = 1, const std::string& model = "m") {
-    absl::Status admitted = dispatcher_.Reserve(model);
-    if (!admitted.ok()) return admitted;
-    Job job{.num_choices = num_choices};
-    job.submit.add_token_ids(static_cast<int32_t>(id));
-    dispatcher_.Enqueue(id, model, std::move(job), now_);
-    return absl::OkStatus();
-  }
-
-  Decisions Dispatch() {
-    Decisions decisions = dispatcher_.Dispatch(now_);
-    for (const auto& [worker, message] : decisions.messages) {
-      for (const v1::Submit& submit : message.submits()) {
-        worker_of_[submit.token_ids(0)] = worker;
-        sequences_of_[submit.token_ids(0)].push_back(submit.sequence_id());
-      }
-    }
-    return decisions;
-  }
-
-  // Submits and dispatches; 0 if the request had to queue.
-  WorkerId Place(RequestId id, int num_choices = 1, const std::string& model = "m") {
-    ABSL_EXPECT_OK(Submit(id, num_choices, model));
-    Dispatch();
-    return worker_of_.contains(id) ? worker_of_[id] : 0;
-  }
-
-  // Returns how many outputs were still wanted.
-  int Finish(RequestId id, int choice = 0) {
-    v1::Report report;
-    v1::SequenceOutput& output = *report.add_outputs();
-    output.set_sequence_id(sequences_of_.at(id).at(choice));
-    output.set_finish_reason(v1::FINISH_REASON_STOP);
-    return static_cast<int>(dispatcher_.ApplyReport(worker_of_.at(id), report).size());
-  }
-
-  void ReportLoad(WorkerId id, int num_running, int num_used_blocks = 0) {
-    v1::Report report;
-    report.mutable_load()->set_num_running(num_running);
-    report.mutable_load()->set_num_used_blocks(num_used_blocks);
-    dispatcher_.ApplyReport(id, report);
-  }
-
-  static std::vector<RequestId> Failed(const Decisions& decisions) {
-    std::vector<RequestId> ids;
-    for (const auto& [id, status] : decisions.failures) {
-      EXPECT_THAT(status, StatusIs(absl::StatusCode::kUnavailable));
-      ids.push_back(id);
-    }
-    return ids;
-  }
-
-  Dispatcher dispatcher_{kMaxQueued};
-  TimePoint now_;
-  std::map<RequestId, WorkerId> worker_of_;
-  std::map<RequestId, std::vector<uint64_t>> sequences_of_;
-};
+using DispatcherTest = DispatcherFixture;
+using FailoverTest = DispatcherFixture;
+using HealthTest = DispatcherFixture;
 
 TEST_F(DispatcherTest, SendsAllChoicesToOneWorkerInOneMessage) {
-  AddWorker(1, 8);
-  AddWorker(2, 8);
-  ABSL_ASSERT_OK(Submit(10, 3));
-  const Decisions decisions = Dispatch();
-  ASSERT_EQ(decisions.messages.size(), 1);
-  const v1::RouterMessage& message = decisions.messages[0].message;
-  ASSERT_EQ(message.submits_size(), 3);
-  for (int i = 0; i < 3; ++i) EXPECT_EQ(message.submits(i).sampler().choice(), i);
-  EXPECT_THAT(sequences_of_[10], ElementsAre(1, 2, 3));
+  AddWorker(1);
+  AddWorker(2);
+  Place(10, 3);
+  ASSERT_THAT(log_.messages, SizeIs(1));
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(SubmitOf(10, i).sequence_id(), i + 1);
 }
 
 TEST_F(DispatcherTest, PlacesByOutstandingSequences) {
-  AddWorker(1, 8);
-  AddWorker(2, 8);
+  AddWorker(1);
+  AddWorker(2);
   EXPECT_EQ(Place(10, 3), 1);
   for (const RequestId id : {11, 12, 13}) EXPECT_EQ(Place(id), 2);
-  EXPECT_EQ(Place(14), 1);
-  EXPECT_EQ(Place(15), 2);
+  EXPECT_NE(Place(14), Place(15));
 }
 
 TEST_F(DispatcherTest, LoadsWorkersInProportionToTheirSize) {
@@ -122,162 +56,348 @@ TEST_F(DispatcherTest, LoadsWorkersInProportionToTheirSize) {
 }
 
 TEST_F(DispatcherTest, AvoidsTheLoadOfOtherRoutersWithoutCountingItsOwnTwice) {
-  AddWorker(1, 8);
-  AddWorker(2, 8);
-  ReportLoad(1, 3);
+  AddWorker(1);
+  AddWorker(2);
+  Report(1, "load { num_running: 3 }");
   EXPECT_EQ(Place(10, 2), 2);
-  ReportLoad(2, 2);
-  EXPECT_EQ(Place(11), 2);
+  Report(2, "load { num_running: 2 }");
+  EXPECT_EQ(Place(11, 2), 2);
   EXPECT_EQ(Place(12), 1);
 }
 
 TEST_F(DispatcherTest, IsNotStarvedByAnotherRouter) {
   AddWorker(1, 2);
-  ReportLoad(1, 1000);
+  Report(1, "load { num_running: 1000 }");
   EXPECT_EQ(Place(10), 1);
 }
 
 TEST_F(DispatcherTest, QueuesBeyondTheWindowAndPlacesOldestFirst) {
   AddWorker(1, 1);
-  EXPECT_EQ(Place(10), 1);
-  EXPECT_EQ(Place(11), 1);
-  EXPECT_EQ(Place(13), 0);
-  EXPECT_EQ(Place(12), 0);
-  EXPECT_THAT(Submit(14), StatusIs(absl::StatusCode::kResourceExhausted, HasSubstr("full")));
+  Place(10, 2);
+  EXPECT_EQ(Place(13), kNowhere);
+  EXPECT_EQ(Place(12), kNowhere);
+  EXPECT_THAT(Submit(14, MakeJob(14)), StatusIs(StatusCode::kResourceExhausted, HasSubstr("full")));
 
-  now_ += std::chrono::seconds(3);
+  Wait(seconds(3));
   Finish(10);
-  const Decisions decisions = Dispatch();
-  ASSERT_EQ(decisions.placements.size(), 1);
-  EXPECT_EQ(decisions.placements[0].request, 13);
-  EXPECT_EQ(decisions.placements[0].time_in_queue, std::chrono::seconds(3));
-  ABSL_EXPECT_OK(Submit(14));
+  EXPECT_EQ(log_.placements.back().request, 13);
+  EXPECT_EQ(log_.placements.back().time_in_queue, seconds(3));
+  EXPECT_EQ(Place(14), kNowhere);
+}
+
+TEST_F(DispatcherTest, PlacesByPriorityAndThenSharesBetweenCallers) {
+  options_.max_queued_requests = 10;
+  AddWorker(1, 1);
+  Place(10, 2);
+  const auto submit = [this](RequestId id, int priority, const std::string& caller) {
+    Job job = MakeJob(id, 1, 20);
+    job.submit.set_priority(priority);
+    job.caller = caller;
+    ABSL_EXPECT_OK(Submit(id, std::move(job)));
+  };
+  for (const RequestId id : {11, 12, 13}) submit(id, 0, "many");
+  submit(14, 0, "few");
+  submit(15, -1, "urgent");
+
+  std::vector<RequestId> order;
+  for (int i = 0; i < 5; ++i) {
+    Finish(log_.placements.back().request);
+    order.push_back(log_.placements.back().request);
+  }
+  EXPECT_THAT(order, ElementsAre(15, 11, 14, 12, 13));
 }
 
 TEST_F(DispatcherTest, CountsRequestsThatAreStillBeingTokenized) {
   AddWorker(1, 1);
   for (int i = 0; i < Dispatcher::Window(1) + kMaxQueued; ++i) {
-    ABSL_EXPECT_OK(dispatcher_.Reserve("m"));
+    ABSL_EXPECT_OK(dispatcher().Reserve("m"));
   }
-  EXPECT_THAT(dispatcher_.Reserve("m"), StatusIs(absl::StatusCode::kResourceExhausted));
-  dispatcher_.Release("m");
-  ABSL_EXPECT_OK(dispatcher_.Reserve("m"));
+  EXPECT_THAT(dispatcher().Reserve("m"), StatusIs(StatusCode::kResourceExhausted));
+  dispatcher().Release("m");
+  ABSL_EXPECT_OK(dispatcher().Reserve("m"));
 }
 
 TEST_F(DispatcherTest, RunsARequestWiderThanAnyWorker) {
   AddWorker(1, 1);
   EXPECT_EQ(Place(10), 1);
   EXPECT_EQ(Place(11, 5), 1);
-  EXPECT_EQ(Place(12), 0);
+  EXPECT_EQ(Place(12), kNowhere);
   for (int choice = 0; choice < 5; ++choice) Finish(11, choice);
-  EXPECT_EQ(Dispatch().placements.size(), 1);
+  EXPECT_EQ(WorkerOf(12), 1);
 }
 
 TEST_F(DispatcherTest, KeepsModelsApart) {
-  AddWorker(1, 1, "a");
-  AddWorker(2, 1, "b");
-  for (RequestId id = 10; id < 14; ++id) Place(id, 1, "a");
-  EXPECT_THAT(Submit(14, 1, "a"), StatusIs(absl::StatusCode::kResourceExhausted));
-  EXPECT_EQ(Place(15, 1, "b"), 2);
-  EXPECT_THAT(Submit(16, 1, "c"), StatusIs(absl::StatusCode::kUnavailable));
+  AddWorker(1, 1);
+  AddWorker(2, 1, "model { name: 'b' }");
+  for (RequestId id = 10; id < 14; ++id) Place(id);
+  EXPECT_THAT(Submit(14, MakeJob(14)), StatusIs(StatusCode::kResourceExhausted));
+  ABSL_EXPECT_OK(Submit(15, MakeJob(15), "b"));
+  EXPECT_THAT(Submit(16, MakeJob(16), "c"), StatusIs(StatusCode::kUnavailable));
+
+  dispatcher().FailRequests("m", absl::AbortedError("replaced"));
+  Dispatch();
+  EXPECT_THAT(failures_, ElementsAre(Key(10), Key(11), Key(12), Key(13)));
+  EXPECT_THAT(attempts_, SizeIs(1));
+  EXPECT_EQ(WorkerOf(15), 2);
 }
 
 TEST_F(DispatcherTest, CancelsOnlyWhatStillRunsAndIgnoresLateOutput) {
-  AddWorker(1, 8);
+  AddWorker(1);
   Place(10, 3);
-  EXPECT_EQ(Finish(10, 0), 1);
-  dispatcher_.CancelChoice(10, 0);
-  dispatcher_.CancelChoice(10, 1);
-  dispatcher_.Cancel(10);
-  dispatcher_.Cancel(10);
-  const Decisions decisions = Dispatch();
-  ASSERT_EQ(decisions.messages.size(), 2);
-  EXPECT_THAT(decisions.messages[0].message.cancels(), ElementsAre(sequences_of_[10][1]));
-  EXPECT_THAT(decisions.messages[1].message.cancels(), ElementsAre(sequences_of_[10][2]));
-  EXPECT_EQ(Finish(10, 2), 0);
-  EXPECT_EQ(dispatcher_.num_requests(), 0);
-}
-
-TEST_F(DispatcherTest, ACancelledRequestLeavesTheQueue) {
-  AddWorker(1, 1);
-  Place(10, 2);
-  Place(11);
-  dispatcher_.Cancel(11);
-  Finish(10);
-  EXPECT_THAT(Dispatch().messages, IsEmpty());
-}
-
-TEST_F(DispatcherTest, ALostWorkerFailsItsOwnRequestsAndTheLastOneAlsoTheQueue) {
-  AddWorker(1, 1);
-  AddWorker(2, 1);
-  Place(10, 2);
-  Place(11, 2);
-  Place(12);
-  ABSL_ASSERT_OK(dispatcher_.Reserve("m"));
-
-  dispatcher_.RemoveWorker(1, absl::UnavailableError("lost"));
-  EXPECT_THAT(Failed(Dispatch()), ElementsAre(10));
-  dispatcher_.RemoveWorker(2, absl::UnavailableError("lost"));
-  dispatcher_.Enqueue(13, "m", {}, now_);
-  EXPECT_THAT(Failed(Dispatch()), ElementsAre(11, 12, 13));
-  EXPECT_EQ(dispatcher_.num_requests(), 0);
-  EXPECT_THAT(Submit(14), StatusIs(absl::StatusCode::kUnavailable, HasSubstr("no worker")));
-}
-
-TEST_F(DispatcherTest, ANewWorkerTakesFromTheQueue) {
-  AddWorker(1, 1);
-  Place(10, 2);
-  Place(11);
-  AddWorker(2, 1);
+  Finish(10, 0);
+  dispatcher().CancelChoice(10, 0);
+  dispatcher().CancelChoice(10, 1);
   Dispatch();
-  EXPECT_EQ(worker_of_[11], 2);
+  EXPECT_THAT(log_.messages.back().message.cancels(), ElementsAre(2));
+  Cancel(10);
+  Cancel(10);
+  EXPECT_THAT(log_.messages.back().message.cancels(), ElementsAre(3));
+  EXPECT_EQ(Report(1, "outputs { sequence_id: 3 token_ids: 1 }"), 0);
+  EXPECT_EQ(dispatcher().num_requests(), 0);
+}
+
+TEST_F(DispatcherTest, ACancelledRequestLeavesTheQueueAndANewWorkerTakesTheNext) {
+  AddWorker(1, 1);
+  Place(10, 2);
+  Place(11);
+  Place(12);
+  Cancel(11);
+  AddWorker(2, 1);
+  EXPECT_EQ(WorkerOf(11), kNowhere);
+  EXPECT_EQ(WorkerOf(12), 2);
 }
 
 TEST_F(DispatcherTest, SumsBlocksOverTheWorkersThatRemain) {
-  AddWorker(1, 1);
-  AddWorker(2, 1);
-  ReportLoad(1, 1, 50);
-  ReportLoad(2, 1, 30);
-  ReportLoad(2, 1, 20);
-  EXPECT_EQ(dispatcher_.stats("m").num_used_blocks, 70);
-  dispatcher_.RemoveWorker(1, absl::UnavailableError("lost"));
-  EXPECT_EQ(dispatcher_.stats("m").num_used_blocks, 20);
-  EXPECT_EQ(dispatcher_.stats("m").num_blocks, 100);
+  AddWorker(1);
+  AddWorker(2);
+  Report(1, "load { num_used_blocks: 50 }");
+  Report(2, "load { num_used_blocks: 30 }");
+  Report(2, "load { num_used_blocks: 20 }");
+  EXPECT_EQ(dispatcher().stats("m").num_used_blocks, 70);
+  Kill(1);
+  EXPECT_EQ(dispatcher().stats("m").num_used_blocks, 20);
+  EXPECT_EQ(dispatcher().stats("m").num_blocks, 1000);
 }
 
-TEST_F(DispatcherTest, EveryRequestEndsOnceUnderRandomEvents) {
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): failures must replay.
-  std::vector<WorkerId> workers;
-  std::vector<RequestId> open;
-  int num_ended = 0;
-  for (uint64_t id = 1; id < 20'000; ++id) {
-    const auto event = random() % 20;
-    if (event == 0 && workers.size() < 3) {
-      AddWorker(workers.emplace_back(id), 2);
-    } else if (event == 1 && !workers.empty()) {
-      dispatcher_.RemoveWorker(workers.front(), absl::UnavailableError("lost"));
-      workers.erase(workers.begin());
-    } else if (event < 12) {
-      if (Submit(id).ok()) open.push_back(id);
-    } else if (!open.empty()) {
-      const RequestId request = open[random() % open.size()];
-      if (event < 18 && worker_of_.contains(request)) {
-        ASSERT_EQ(Finish(request), 1);
-      } else {
-        dispatcher_.Cancel(request);
-      }
-      num_ended += static_cast<int>(std::erase(open, request));
-    }
-    for (const RequestId request : Failed(Dispatch())) ASSERT_EQ(std::erase(open, request), 1);
+TEST_F(DispatcherTest, WarnsOfACacheEventThatItCannotRead) {
+  AddWorker(1);
+  Report(1, "cache_events { stored: true hashes: 'short' }");
+  EXPECT_THAT(log_.warnings, ElementsAre(HasSubstr("node:1")));
+}
 
-    ASSERT_EQ(dispatcher_.num_requests(), open.size());
-    const size_t room = workers.size() * Dispatcher::Window(2);
-    const size_t num_placed =
-        std::ranges::count_if(open, [this](RequestId id) { return worker_of_.contains(id); });
-    ASSERT_EQ(num_placed, std::min(open.size(), room));
-    ASSERT_LE(open.size(), workers.empty() ? 0 : room + kMaxQueued);
+TEST_F(FailoverTest, EachUnfinishedChoiceContinuesFromItsLastToken) {
+  AddWorker(1);
+  Place(10, 4);
+  Decode(10, 3, 0);
+  Finish(10, 1);
+  Decode(10, 1, 2);
+  AddWorker(2);
+  Kill(1);
+  EXPECT_THAT(SubmitOf(10, 0).token_ids(), ElementsAre(10, 1, 2, 3));
+  EXPECT_EQ(WorkerOf(10, 1), kNowhere);
+  EXPECT_THAT(SubmitOf(10, 2).token_ids(), ElementsAre(10, 1));
+  EXPECT_THAT(SubmitOf(10, 3).token_ids(), ElementsAre(10));
+  EXPECT_EQ(SubmitOf(10, 0).num_prompt_tokens(), 1);
+  EXPECT_EQ(SubmitOf(10, 0).max_tokens(), 100);
+  EXPECT_THAT(log_.failovers, ElementsAre("m"));
+}
+
+TEST_F(FailoverTest, ResumedRequestsGoFirstAndAreNotBoundByTheQueue) {
+  AddWorker(1, 2);
+  for (RequestId id = 10; id < 15; ++id) Place(id);
+  for (RequestId id = 10; id < 13; ++id) Decode(id);
+  Kill(1);
+  EXPECT_EQ(dispatcher().status().num_queued_requests(), 5);
+  AddWorker(2, 2);
+  for (RequestId id = 10; id < 13; ++id) EXPECT_EQ(WorkerOf(id), 2);
+  EXPECT_EQ(WorkerOf(13), kNowhere);
+  EXPECT_THAT(failures_, IsEmpty());
+}
+
+TEST_F(FailoverTest, SkipsAWorkerThatIsTooSmall) {
+  AddWorker(1);
+  Place(10);
+  Decode(10);
+  AddWorker(2, 8, "num_blocks: 10");
+  AddWorker(3, 8, "model { max_model_len: 50 }");
+  AddWorker(4);
+  Report(4, "load { num_running: 5 }");
+  Kill(1);
+  EXPECT_EQ(WorkerOf(10), 4);
+}
+
+TEST_F(FailoverTest, CanBeTurnedOff) {
+  options_.failover = false;
+  AddWorker(1);
+  AddWorker(2);
+  Kill(Place(10));
+  EXPECT_THAT(failures_[10], StatusIs(StatusCode::kUnavailable, "killed"));
+  EXPECT_THAT(log_.failovers, IsEmpty());
+}
+
+TEST_F(FailoverTest, WithNoWorkerRequestsWaitForABoundedTime) {
+  options_.max_queued_requests = 10;
+  AddWorker(1, 1);
+  Place(10, 2);
+  Place(11);
+  Kill(1);
+  Wait(seconds(29));
+  Place(12);
+  ABSL_ASSERT_OK(dispatcher().Reserve("m"));
+  EXPECT_THAT(failures_, IsEmpty());
+
+  Wait(seconds(1));
+  EXPECT_THAT(failures_, ElementsAre(Key(10), Key(11), Key(12)));
+  EXPECT_THAT(failures_[10],
+              StatusIs(StatusCode::kUnavailable, "model \"m\" has no worker: killed"));
+  dispatcher().Enqueue(13, "m", MakeJob(13), now_);
+  Dispatch();
+  EXPECT_TRUE(failures_.contains(13));
+  EXPECT_THAT(Submit(14, MakeJob(14)), StatusIs(StatusCode::kUnavailable));
+  EXPECT_FALSE(dispatcher().next_deadline().has_value());
+  AddWorker(2);
+  EXPECT_EQ(Place(14), 2);
+}
+
+TEST_F(FailoverTest, ARequestThatBringsDownTwoWorkersIsNotTriedOnAThird) {
+  AddWorker(1);
+  Place(10);
+  Decode(10);
+  // 12 is the cause. 11 is as new, and 10 is under way.
+  Place(11);
+  Place(12);
+  for (const WorkerId id : {2, 3, 4}) AddWorker(id);
+  Kill(1);
+  EXPECT_NE(WorkerOf(12), WorkerOf(10));
+  EXPECT_NE(WorkerOf(12), WorkerOf(11));
+  Kill(WorkerOf(12));
+  EXPECT_THAT(failures_, ElementsAre(Key(12)));
+  EXPECT_THAT(failures_[12], StatusIs(StatusCode::kUnavailable, HasSubstr("not tried again")));
+  EXPECT_THAT(attempts_, SizeIs(2));
+}
+
+TEST_F(FailoverTest, AWorkerTriesOneSuspectAndTakesNothingElseUntilItStarts) {
+  AddWorker(1);
+  Place(10);
+  Place(11);
+  AddWorker(2);
+  Kill(1);
+  EXPECT_EQ(Place(12), kNowhere);
+  EXPECT_THAT(attempts_, SizeIs(1));
+  Decode(10);
+  EXPECT_EQ(WorkerOf(11), 2);
+  EXPECT_EQ(WorkerOf(12), kNowhere);
+  Decode(11);
+  EXPECT_EQ(WorkerOf(12), 2);
+}
+
+TEST_F(FailoverTest, AStreamThatKillsWhoeverResumesItEndsToo) {
+  for (const WorkerId id : {1, 2, 3, 4}) AddWorker(id);
+  Place(10);
+  Decode(10);
+  for (int i = 0; i < 3; ++i) Kill(WorkerOf(10));
+  EXPECT_THAT(failures_, ElementsAre(Key(10)));
+}
+
+TEST_F(FailoverTest, StreamsSurviveAnyNumberOfKillsAlsoWhileTheyAreRecomputed) {
+  WorkerId worker = 1;
+  AddWorker(worker, 32);
+  for (RequestId id = 100; id < 132; ++id) Place(id);
+  for (int round = 0; round < 100; ++round) {
+    for (RequestId id = 100; id < 132; ++id) Decode(id);
+    // One kill as they decode, one as all are recomputed, and one as the first is tried alone.
+    for (int kill = 0; kill < 3; ++kill) {
+      Kill(worker);
+      AddWorker(++worker, 32);
+    }
   }
-  EXPECT_GT(num_ended, 1000);
+  EXPECT_THAT(failures_, IsEmpty());
+  ASSERT_EQ(SubmitOf(100).token_ids_size(), 101);
+  for (int i = 1; i <= 100; ++i) EXPECT_EQ(SubmitOf(100).token_ids(i), i);
+}
+
+TEST_F(FailoverTest, AWorkerThatWasAlreadyDownDoesNotTryASuspect) {
+  AddWorker(1);
+  Place(10);
+  AddWorker(2);
+  frozen_ = {2};
+  Kill(1);
+  EXPECT_EQ(WorkerOf(10), kNowhere);
+  Kill(2);
+  AddWorker(3);
+  EXPECT_EQ(WorkerOf(10), 3);
+}
+
+TEST_F(FailoverTest, ASubmitThatASilentWorkerCannotHaveSeenGivesNoStrike) {
+  AddWorker(1);
+  Place(10);
+  Report(1, "");
+  frozen_ = {1};
+  Place(11);
+  Wait(seconds(5));
+  AddWorker(2);
+  AddWorker(3);
+  Kill(2);
+  Kill(3);
+  EXPECT_THAT(failures_, ElementsAre(Key(10)));
+}
+
+TEST_F(FailoverTest, ADrainingWorkerBlamesNobody) {
+  AddWorker(1);
+  Place(10);
+  for (WorkerId id = 1; id < 5; ++id) {
+    Report(id, "draining: true");
+    Kill(id);
+    AddWorker(id + 1);
+  }
+  EXPECT_EQ(WorkerOf(10), 5);
+}
+
+TEST_F(HealthTest, PingsASilentWorkerAndDropsItAtTheTimeout) {
+  AddWorker(1);
+  Place(10);
+  Decode(10);
+  AddWorker(2);
+  Report(2, "load { num_running: 5 }");
+  frozen_ = {1};
+  Wait(milliseconds(999));
+  EXPECT_FALSE(log_.messages.back().message.ping());
+  Wait(milliseconds(1));
+  EXPECT_TRUE(log_.messages.back().message.ping());
+  EXPECT_EQ(Place(11), 2);
+
+  Wait(milliseconds(3999));
+  EXPECT_THAT(log_.drops, IsEmpty());
+  Wait(milliseconds(1));
+  ASSERT_THAT(log_.drops, SizeIs(1));
+  EXPECT_EQ(log_.drops[0].worker, 1);
+  EXPECT_THAT(log_.drops[0].cause.message(), HasSubstr("silent for 5000 ms"));
+  EXPECT_EQ(WorkerOf(10), 2);
+}
+
+TEST_F(HealthTest, LeavesAloneAWorkerThatAnswersPingsOrReports) {
+  AddWorker(1);
+  Place(10);
+  AddWorker(2);
+  for (int i = 0; i < 200; ++i) {
+    Wait(milliseconds(500));
+    Report(2, "");
+  }
+  EXPECT_THAT(log_.drops, IsEmpty());
+  EXPECT_EQ(std::ranges::count(log_.messages, 2, &Decisions::Message::worker), 0);
+}
+
+TEST_F(HealthTest, APauseOfTheRouterCondemnsNobody) {
+  AddWorker(1);
+  // The pong is waiting to be read when the router wakes.
+  frozen_ = {1};
+  Wait(seconds(1));
+  now_ += seconds(600);
+  Dispatch();
+  dispatcher().ApplyPong(1, now_);
+  frozen_.clear();
+  Wait(seconds(10));
+  EXPECT_THAT(log_.drops, IsEmpty());
 }
 
 }  // namespace
