@@ -21,7 +21,7 @@ struct StepShape {
 
   static StepShape Of(const StepPlan& plan);
   // One token, and one row of logits, for each sequence.
-  static StepShape Decode(int num_seqs) { return {num_seqs, num_seqs, num_seqs, 0, num_seqs}; }
+  static StepShape Decode(int num_seqs) { return {num_seqs, num_seqs, num_seqs, num_seqs}; }
 };
 
 // Where each array starts, in bytes. It depends on the shape alone, so a graph may keep the
