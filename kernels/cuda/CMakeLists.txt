@@ -2,6 +2,9 @@
 set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 set(CMAKE_CUDA_STANDARD 20)
 enable_language(CUDA)
+# Otherwise the libraries of another toolkit on the system would win over the compiler's own.
+list(PREPEND CMAKE_LIBRARY_PATH
+  ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib64 ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib)
 find_package(CUDAToolkit 12.8 REQUIRED)
 
 baton_sources(host_sources attention gemm)
