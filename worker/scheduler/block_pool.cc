@@ -1,5 +1,7 @@
 #include "worker/scheduler/block_pool.h"
 
+#include <algorithm>
+
 #include "absl/log/check.h"
 
 namespace baton {
@@ -12,10 +14,8 @@ BlockPool::BlockPool(int num_blocks) : blocks_(num_blocks + 1) {
 
 BlockId BlockPool::Allocate() {
   CHECK_GT(num_free_, 0);
-  const BlockId id = blocks_[sentinel()].next;
-  Block& block = blocks_[id];
-  if (block.hash) by_hash_.erase(*block.hash);
-  block.hash.reset();
+  const BlockId id = next_free();
+  Unpublish(id);
   Acquire(id);
   return id;
 }
@@ -30,19 +30,35 @@ void BlockPool::Release(std::span<const BlockId> block_table) {
     Block& block = blocks_[*id];
     CHECK_GT(block.ref_count, 0);
     if (--block.ref_count > 0) continue;
+    if (block.hash && by_hash_.at(*block.hash).size() > 1) Unpublish(*id);
     LinkAfter(block.hash ? blocks_[sentinel()].previous : sentinel(), *id);
   }
 }
 
 void BlockPool::Publish(BlockId id, const BlockHash& hash) {
   CHECK(!IsFree(id) && !blocks_[id].hash);
-  if (by_hash_.try_emplace(hash, id).second) blocks_[id].hash = hash;
+  if (const std::optional<BlockId> twin = Find(hash); twin && IsFree(*twin)) {
+    Unpublish(*twin);
+    Unlink(*twin);
+    LinkAfter(sentinel(), *twin);
+  }
+  by_hash_[hash].push_back(id);
+  blocks_[id].hash = hash;
+}
+
+void BlockPool::Unpublish(BlockId id) {
+  std::optional<BlockHash>& hash = blocks_[id].hash;
+  if (!hash) return;
+  const auto entry = by_hash_.find(*hash);
+  entry->second.erase(std::ranges::find(entry->second, id));
+  if (entry->second.empty()) by_hash_.erase(entry);
+  hash.reset();
 }
 
 std::optional<BlockId> BlockPool::Find(const BlockHash& hash) const {
   const auto found = by_hash_.find(hash);
   if (found == by_hash_.end()) return std::nullopt;
-  return found->second;
+  return found->second.front();
 }
 
 void BlockPool::LinkAfter(BlockId previous, BlockId id) {
@@ -69,10 +85,16 @@ void BlockPool::CheckInvariants(std::span<const int> ref_counts) const {
     CHECK_EQ(block.ref_count, ref_counts[id]) << "block " << id;
     num_unheld += IsFree(id);
     num_hashed += block.hash.has_value();
-    if (block.hash) CHECK(Find(*block.hash) == id);
   }
   CHECK_EQ(num_unheld, num_free_);
-  CHECK_EQ(num_hashed, by_hash_.size());
+  for (const auto& [hash, twins] : by_hash_) {
+    for (const BlockId id : twins) {
+      CHECK(blocks_[id].hash == hash);
+      CHECK(!IsFree(id) || twins.size() == 1);
+    }
+    num_hashed -= twins.size();
+  }
+  CHECK_EQ(num_hashed, 0U);
 
   int num_linked = 0;
   for (BlockId id = blocks_[sentinel()].next; id != sentinel(); id = blocks_[id].next) {

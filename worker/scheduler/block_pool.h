@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
 #include "proto/block_hash.h"
 
 namespace baton {
@@ -23,6 +24,9 @@ class BlockPool {
   int num_blocks() const { return static_cast<int>(blocks_.size()) - 1; }
   int num_free() const { return num_free_; }
   bool IsFree(BlockId id) const { return blocks_[id].ref_count == 0; }
+  const std::optional<BlockHash>& HashOf(BlockId id) const { return blocks_[id].hash; }
+  // The block that Allocate would return.
+  BlockId next_free() const { return blocks_[sentinel()].next; }
 
   // Holds a free block, of which there must be one: one that caches nothing if possible, and
   // otherwise the one released longest ago.
@@ -33,7 +37,8 @@ class BlockPool {
   // which the tail is of no use.
   void Release(std::span<const BlockId> block_table);
 
-  // Makes a held block findable. Does nothing if the hash already has a block.
+  // Makes a held block findable. Several held blocks may have one hash, so that it stays findable
+  // while any of them is held; a free block is the only one with its hash.
   void Publish(BlockId id, const BlockHash& hash);
   std::optional<BlockId> Find(const BlockHash& hash) const;
 
@@ -53,9 +58,10 @@ class BlockPool {
   BlockId sentinel() const { return num_blocks(); }
   void LinkAfter(BlockId previous, BlockId id);
   void Unlink(BlockId id);
+  void Unpublish(BlockId id);
 
   std::vector<Block> blocks_;
-  absl::flat_hash_map<BlockHash, BlockId> by_hash_;
+  absl::flat_hash_map<BlockHash, absl::InlinedVector<BlockId, 1>> by_hash_;
   int num_free_ = 0;
 };
 

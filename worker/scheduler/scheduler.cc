@@ -1,6 +1,8 @@
 #include "worker/scheduler/scheduler.h"
 
 #include <algorithm>
+#include <iterator>
+#include <limits>
 #include <numeric>
 #include <optional>
 #include <utility>
@@ -12,17 +14,9 @@
 namespace baton {
 namespace {
 
-int BlocksFor(int num_tokens) { return CeilDiv(num_tokens, kBlockSize); }
+constexpr int kAnyCost = std::numeric_limits<int>::max();
 
-// The hash of a block whose tokens are all known.
-const BlockHash& HashOfBlock(Sequence& sequence, int index) {
-  std::vector<BlockHash>& hashes = sequence.block_hashes;
-  while (std::ssize(hashes) <= index) {
-    const auto tokens = std::span(sequence.tokens).subspan(hashes.size() * kBlockSize, kBlockSize);
-    hashes.push_back(ChainHash(hashes.empty() ? sequence.root_hash : hashes.back(), tokens));
-  }
-  return hashes[index];
-}
+int BlocksFor(int num_tokens) { return CeilDiv(num_tokens, kBlockSize); }
 
 Finish FinishOf(const Sequence& sequence) {
   if (sequence.stop_tokens.contains(sequence.tokens.back())) return Finish::kStop;
@@ -31,144 +25,257 @@ Finish FinishOf(const Sequence& sequence) {
 
 }  // namespace
 
+void ExtendBlockHashes(const BlockHash& root, std::span<const int32_t> tokens,
+                       std::vector<BlockHash>& hashes) {
+  while (hashes.size() < tokens.size() / kBlockSize) {
+    const auto block = tokens.subspan(hashes.size() * kBlockSize, kBlockSize);
+    hashes.push_back(ChainHash(hashes.empty() ? root : hashes.back(), block));
+  }
+}
+
 Scheduler::Scheduler(const SchedulerConfig& config)
-    : config_(config), pool_(config.num_blocks), free_rows_(config.max_num_seqs) {
+    : config_(config),
+      cache_(config.num_blocks, config.num_host_blocks,
+             /*record_changes=*/config.enable_prefix_caching),
+      free_rows_(config.max_num_seqs) {
   std::iota(free_rows_.rbegin(), free_rows_.rend(), 0);
 }
 
-SequenceId Scheduler::Submit(SequenceRequest request) {
+SequenceId Scheduler::Submit(SequenceRequest request, std::optional<HoldId> lease) {
   CHECK(!request.tokens.empty());
   CHECK_LT(std::ssize(request.tokens), request.max_length);
-  CHECK_LE(BlocksFor(request.max_length), pool_.num_blocks());
-  const SequenceId id = next_id_++;
-  waiting_.emplace(id, Sequence{std::move(request), id});
-  return id;
+  CHECK_LE(BlocksFor(request.max_length), cache_.num_blocks());
+  const Rank rank = {request.priority, next_id_++};
+  ranks_[rank.id] = rank;
+  Sequence& sequence = waiting_[rank] = {std::move(request), rank.id};
+  ExtendBlockHashes(sequence.root_hash, sequence.tokens, sequence.block_hashes);
+  if (lease) {
+    const Hold& hold = holds_.at(*lease);
+    sequence.inherited_blocks.assign(hold.blocks.begin(), hold.blocks.begin() + hold.num_filled);
+    sequence.num_own_blocks = hold.num_filled;
+    cache_.Share(sequence.inherited_blocks);
+    if (hold.num_filled > 0) heirs_[rank] = &sequence;
+  }
+  EstimatePrefill(sequence);
+  return rank.id;
 }
 
-void Scheduler::Cancel(SequenceId id) { End(id); }
+void Scheduler::Cancel(SequenceId id) {
+  const auto rank = ranks_.extract(id);
+  if (!rank) return;
+  Queue::node_type node = running_.extract(rank.mapped());
+  if (node) {
+    Evict(node.mapped());
+  } else {
+    node = waiting_.extract(rank.mapped());
+    DropInheritance(node.mapped());
+  }
+  SetPrefillTokens(node.mapped(), 0);
+  if (node.mapped().num_steps_in_flight > 0) ended_.insert(std::move(node));
+}
 
 const StepPlan* Scheduler::Plan() {
   StepPlan plan;
   plan.entries.reserve(running_.size());
-  // A newcomer must not take the blocks that a running sequence is waiting for.
-  if (PlanRunning(plan)) PlanWaiting(plan);
-  if (plan.entries.empty()) return nullptr;
+  PlanEntries(plan);
+  if (plan.entries.empty() && !cache_.has_copies()) return nullptr;
+  // The leading entries of one token get the decode kernels.
+  const auto is_single = [](const StepEntry& entry) { return entry.num_tokens == 1; };
+  if (!std::ranges::is_partitioned(plan.entries, is_single)) {
+    std::ranges::stable_partition(plan.entries, is_single);
+  }
+  plan.copies = cache_.CloseStep();
+  counters_.blocks_spilled += std::ssize(plan.copies.spills);
+  counters_.blocks_restored += std::ssize(plan.copies.restores);
   return &in_flight_.emplace_back(std::move(plan));
 }
 
-// Returns whether there were blocks for all. The budget always suffices: a sequence is admitted
-// only to a step that all the older ones are in, so only the youngest can be in mid-prompt.
-bool Scheduler::PlanRunning(StepPlan& plan) {
-  bool had_blocks = true;
-  for (auto& [id, sequence] : running_) {
-    if (sequence.length() == sequence.max_length) continue;  // Its last token is in flight.
-    if (Grow(sequence)) {
-      AddEntry(sequence, /*admitted=*/false, plan);
-    } else {
-      had_blocks = false;
+// Goes through the running and the waiting sequences together, by rank. Only those behind the
+// present one are ever preempted. A prompt leaves a token for each running sequence behind it, so
+// that urgent work slows other streams but does not stop them.
+void Scheduler::PlanEntries(StepPlan& plan) {
+  // Once one has gone without, no newcomer behind it may take the blocks that it is waiting for.
+  bool admitting = true;
+  int num_visited = 0;
+  for (auto next = running_.begin(); plan.num_tokens < config_.max_num_batched_tokens;) {
+    const bool admits = admitting && !waiting_.empty() &&
+                        (next == running_.end() || waiting_.begin()->first < next->first);
+    if (!admits && next == running_.end()) return;
+    Sequence& sequence = admits ? waiting_.begin()->second : next->second;
+    // With its last token in flight, a sequence has nothing left to plan.
+    const bool complete = !admits && sequence.length() == sequence.max_length;
+    const bool runs = !complete && (admits ? Admit(sequence) : Grow(sequence));
+    admitting = admitting && (runs || complete);
+    num_visited += runs || !admits;
+    if (runs) {
+      const int left = config_.max_num_batched_tokens - plan.num_tokens;
+      AddEntry(sequence, admits, std::max(1, left - (num_running() - num_visited)), plan);
     }
-  }
-  return had_blocks;
-}
-
-void Scheduler::PlanWaiting(StepPlan& plan) {
-  while (!waiting_.empty() && plan.num_tokens < config_.max_num_batched_tokens) {
-    Sequence& sequence = waiting_.begin()->second;
-    if (!Admit(sequence)) return;
-    running_.insert(waiting_.extract(waiting_.begin()));
-    AddEntry(sequence, /*admitted=*/true, plan);
+    next = running_.upper_bound(sequence.rank());
   }
 }
 
-void Scheduler::AddEntry(Sequence& sequence, bool admitted, StepPlan& plan) {
-  const int remaining = sequence.length() - sequence.num_planned_tokens;
-  const int num_tokens = std::min(remaining, config_.max_num_batched_tokens - plan.num_tokens);
+void Scheduler::AddEntry(Sequence& sequence, bool admitted, int budget, StepPlan& plan) {
+  const int start = sequence.num_planned_tokens;
+  const int remaining = sequence.length() - start;
+  const int num_tokens = std::min(remaining, budget);
   CHECK_GT(num_tokens, 0);
   const bool samples = num_tokens == remaining;
   plan.entries.push_back({.sequence = &sequence,
-                          .start = sequence.num_planned_tokens,
+                          .start = start,
                           .num_tokens = num_tokens,
                           .admitted = admitted,
                           .samples = samples});
   plan.num_tokens += num_tokens;
   plan.num_samples += samples;
+  if (sequence.num_prefill_tokens > 0) {
+    sequence.num_prefill_tokens -= num_tokens;
+    plan.num_prefill_tokens += num_tokens;
+  }
   sequence.num_planned_tokens += num_tokens;
   sequence.num_unseen_tokens += samples;
   ++sequence.num_steps_in_flight;
+  for (int index = start / kBlockSize; index < BlocksFor(start + num_tokens); ++index) {
+    cache_.MarkWritten(sequence.block_table[index]);
+  }
   // Each layer stores all of a step's KV before it attends, so even this step may share the blocks.
   PublishFullBlocks(sequence);
 }
 
-// Gives a running sequence room for all its tokens, at the cost of younger ones. If that fails it
-// sits this step out: blocks are about to come back, or it is itself the youngest.
+// Gives a running sequence room for all its tokens, at the cost of those behind it. If that fails
+// it sits this step out: blocks are about to come back, or it is itself the last.
 bool Scheduler::Grow(Sequence& sequence) {
   if (std::ssize(sequence.block_table) == BlocksFor(sequence.length())) return true;
-  while (pool_.num_free() == 0) {
-    if (num_draining_ > 0 || running_.rbegin()->first == sequence.id) return false;
-    PreemptYoungest();
+  while (cache_.num_free() == 0) {
+    if (num_draining_ > 0) return false;
+    if (DropLastInheritance(sequence.rank())) continue;
+    if (running_.rbegin()->first == sequence.rank()) return false;
+    PreemptLast();
   }
-  sequence.block_table.push_back(pool_.Allocate());
+  sequence.block_table.push_back(cache_.Allocate());
   return true;
 }
 
-// Gives a waiting sequence a row and the blocks for all its tokens, so that a prompt once begun
-// never has to wait for memory.
+// Gives the first waiting sequence a row and the blocks for all its tokens, so that a prompt once
+// begun never has to wait for memory.
 bool Scheduler::Admit(Sequence& sequence) {
-  if (free_rows_.empty() || sequence.num_steps_in_flight > 0) return false;
-  std::vector<BlockId> table = FindCachedPrefix(sequence);
-  const int num_hits = static_cast<int>(table.size());
-  const int num_blocks = BlocksFor(sequence.length());
-  const auto num_shared =
-      std::ranges::count_if(table, [&](BlockId id) { return !pool_.IsFree(id); });
-  // A spare block for each running sequence keeps the newcomer from being preempted right away.
-  if (num_blocks - num_shared + num_running() > pool_.num_free()) return false;
-
-  for (const BlockId id : table) pool_.Acquire(id);
-  while (std::ssize(table) < num_blocks) table.push_back(pool_.Allocate());
-  sequence.block_table = std::move(table);
+  if (sequence.num_steps_in_flight > 0 || !MakeRoom(sequence)) return false;
+  const std::span<const BlockHash> hashes = ReusableHashes(sequence);
+  const int num_hits = cache_.Match(hashes, kAnyCost).num_blocks;
+  std::vector<BlockId>& table = sequence.block_table = cache_.Acquire(hashes.first(num_hits));
+  DropInheritance(sequence);
+  while (std::ssize(table) < BlocksFor(sequence.length())) table.push_back(cache_.Allocate());
   sequence.num_planned_tokens = num_hits * kBlockSize;
   sequence.num_published_blocks = num_hits;
   sequence.row = free_rows_.back();
   free_rows_.pop_back();
-
-  if (sequence.num_cached_tokens < 0) {
-    sequence.num_cached_tokens = std::min(sequence.num_planned_tokens, sequence.num_prompt_tokens);
-    counters_.prompt_tokens += sequence.num_prompt_tokens;
-    counters_.prefix_cache_hits += sequence.num_cached_tokens;
-    if (config_.enable_prefix_caching) counters_.prefix_cache_queries += sequence.num_prompt_tokens;
-  }
+  SetPrefillTokens(sequence, sequence.length() - sequence.num_planned_tokens);
+  if (sequence.num_cached_tokens < 0) CountAdmission(sequence);
+  running_.insert(waiting_.extract(sequence.rank()));
   return true;
 }
 
-std::vector<BlockId> Scheduler::FindCachedPrefix(Sequence& sequence) const {
-  std::vector<BlockId> table;
-  if (!config_.enable_prefix_caching) return table;
-  // The last token is always computed, for its logits, and a shared block is never written to.
-  const int max_hits = (sequence.length() - 1) / kBlockSize;
-  for (int index = 0; index < max_hits; ++index) {
-    const std::optional<BlockId> id = pool_.Find(HashOfBlock(sequence, index));
-    if (!id) break;
-    table.push_back(*id);
+// Returns whether the first waiting sequence fits, having taken what it may from those behind it.
+bool Scheduler::MakeRoom(Sequence& sequence) {
+  const auto fits = [&] {
+    return !free_rows_.empty() && BlocksToAdmit(sequence) <= cache_.num_free();
+  };
+  if (fits()) return true;
+  while (PreemptFor(sequence)) {
+    if (fits()) return true;
   }
-  return table;
+  // While one ahead of it runs, or a step is about to return blocks, it can afford to wait.
+  if (num_draining_ > 0 || (!running_.empty() && running_.begin()->first < sequence.rank())) {
+    return false;
+  }
+  // Its own go last: they may be of other tokens than it has.
+  while (DropLastInheritance(sequence.rank())) {
+    if (fits()) return true;
+  }
+  DropInheritance(sequence);
+  return fits();
+}
+
+// A spare block for each running sequence keeps the newcomer from being preempted right away.
+int Scheduler::BlocksToAdmit(const Sequence& sequence) const {
+  const PrefixMatch match = cache_.Match(ReusableHashes(sequence), kAnyCost);
+  return BlocksFor(sequence.length()) - match.num_blocks + match.cost + num_running();
+}
+
+// Preempts as many less urgent sequences as should make room, or none if they all would not. Shared
+// blocks make that a guess. Returns whether it preempted any.
+bool Scheduler::PreemptFor(const Sequence& sequence) {
+  if (running_.empty() || running_.rbegin()->first < sequence.rank()) return false;
+  int missing_blocks = BlocksToAdmit(sequence) - cache_.num_free() - num_draining_blocks_;
+  bool has_row = !free_rows_.empty() || num_draining_ > 0;
+  int num_victims = 0;
+  for (auto victim = running_.rbegin(); missing_blocks > 0 || !has_row; ++victim) {
+    // With none ahead of it to wait for, it takes all that there is.
+    if (victim == running_.rend()) break;
+    if (victim->first < sequence.rank()) return false;
+    missing_blocks -= static_cast<int>(victim->second.block_table.size()) + 1;
+    has_row = true;
+    ++num_victims;
+  }
+  for (int count = 0; count < num_victims; ++count) PreemptLast();
+  return num_victims > 0;
+}
+
+// It resumes later, from whichever of its blocks are still cached in either tier.
+void Scheduler::PreemptLast() {
+  Sequence& sequence =
+      waiting_.insert(running_.extract(std::prev(running_.end()))).position->second;
+  Evict(sequence);
+  EstimatePrefill(sequence);
+  ++counters_.preemptions;
+}
+
+// Returns whether a sequence behind `rank` had any. Its blocks stay cached until they are reused.
+bool Scheduler::DropLastInheritance(Rank rank) {
+  if (heirs_.empty() || heirs_.rbegin()->first <= rank) return false;
+  DropInheritance(*heirs_.rbegin()->second);
+  return true;
+}
+
+void Scheduler::DropInheritance(Sequence& sequence) {
+  cache_.Release(std::exchange(sequence.inherited_blocks, {}));
+  heirs_.erase(sequence.rank());
+}
+
+std::span<const BlockHash> Scheduler::ReusableHashes(const Sequence& sequence) const {
+  // The last token is always computed, for its logits, and a shared block is never written to.
+  int count = (static_cast<int>(sequence.tokens.size()) - 1) / kBlockSize;
+  if (!config_.enable_prefix_caching) count = std::min(count, sequence.num_own_blocks);
+  return std::span(sequence.block_hashes).first(count);
 }
 
 // Publishes the blocks whose tokens are all planned and all known.
 void Scheduler::PublishFullBlocks(Sequence& sequence) {
-  if (!config_.enable_prefix_caching) return;
+  ExtendBlockHashes(sequence.root_hash, sequence.tokens, sequence.block_hashes);
   const int num_known = static_cast<int>(sequence.tokens.size());
   const int num_full = std::min(sequence.num_planned_tokens, num_known) / kBlockSize;
   for (int& index = sequence.num_published_blocks; index < num_full; ++index) {
-    pool_.Publish(sequence.block_table[index], HashOfBlock(sequence, index));
+    cache_.Publish(sequence.block_table[index], sequence.block_hashes[index]);
   }
+  sequence.num_own_blocks = std::max(sequence.num_own_blocks, num_full);
 }
 
-// It is recomputed later, from whichever of its blocks are still cached.
-void Scheduler::PreemptYoungest() {
-  Queue::node_type youngest = running_.extract(std::prev(running_.end()));
-  Evict(youngest.mapped());
-  waiting_.insert(std::move(youngest));
-  ++counters_.preemptions;
+void Scheduler::CountAdmission(Sequence& sequence) {
+  sequence.num_cached_tokens = std::min(sequence.num_planned_tokens, sequence.num_prompt_tokens);
+  if (sequence.length() > sequence.num_prompt_tokens) return;
+  counters_.prompt_tokens += sequence.num_prompt_tokens;
+  if (!config_.enable_prefix_caching) return;
+  counters_.prefix_cache_queries += sequence.num_prompt_tokens;
+  counters_.prefix_cache_hits += sequence.num_cached_tokens;
+}
+
+void Scheduler::EstimatePrefill(Sequence& sequence) {
+  const int num_hits = cache_.Match(ReusableHashes(sequence), kAnyCost).num_blocks;
+  SetPrefillTokens(sequence, sequence.length() - num_hits * kBlockSize);
+}
+
+void Scheduler::SetPrefillTokens(Sequence& sequence, int num_tokens) {
+  num_prefill_tokens_ += num_tokens - std::exchange(sequence.num_prefill_tokens, num_tokens);
 }
 
 std::vector<TokenOutput> Scheduler::Commit(std::span<const int32_t> tokens) {
@@ -180,94 +287,51 @@ std::vector<TokenOutput> Scheduler::Commit(std::span<const int32_t> tokens) {
   int sample_index = 0;
   for (const StepEntry& entry : plan.entries) {
     Sequence& sequence = *entry.sequence;
-    const SequenceId id = sequence.id;
-    if (entry.samples && !ended_.contains(id)) {
+    const Rank rank = sequence.rank();
+    if (entry.samples && !ended_.contains(rank)) {
       --sequence.num_unseen_tokens;
       sequence.tokens.push_back(tokens[sample_index]);
       PublishFullBlocks(sequence);
-      outputs.push_back({.id = id, .sample_index = sample_index, .finish = FinishOf(sequence)});
-      if (outputs.back().finish != Finish::kNone) End(id);
+      const Finish finish = FinishOf(sequence);
+      outputs.push_back({.id = rank.id, .sample_index = sample_index, .finish = finish});
+      if (finish != Finish::kNone) Cancel(rank.id);
     }
     sample_index += entry.samples;
-    if (--sequence.num_steps_in_flight == 0 && !running_.contains(id)) {
+    if (--sequence.num_steps_in_flight == 0 && !running_.contains(rank)) {
       --num_draining_;
-      Release(sequence);
-      ended_.erase(id);
+      num_draining_blocks_ -= static_cast<int>(sequence.block_table.size());
+      Vacate(sequence);
+      ended_.erase(rank);
     }
   }
-  in_flight_.pop_front();
+  num_prefill_tokens_ -= plan.num_prefill_tokens;
+  counters_.prefill_tokens += plan.num_prefill_tokens;
   counters_.generation_tokens += std::ssize(outputs);
   ++counters_.steps;
+  in_flight_.pop_front();
   return outputs;
-}
-
-void Scheduler::End(SequenceId id) {
-  Queue::node_type node = running_.extract(id);
-  if (node) {
-    Evict(node.mapped());
-  } else {
-    node = waiting_.extract(id);
-  }
-  if (node && node.mapped().num_steps_in_flight > 0) ended_.insert(std::move(node));
 }
 
 // Takes back what a sequence held while it ran: now, or when its last step commits.
 void Scheduler::Evict(Sequence& sequence) {
   if (sequence.num_steps_in_flight > 0) {
     ++num_draining_;
+    num_draining_blocks_ += static_cast<int>(sequence.block_table.size());
   } else {
-    Release(sequence);
+    Vacate(sequence);
   }
 }
 
-void Scheduler::Release(Sequence& sequence) {
-  pool_.Release(sequence.block_table);
+void Scheduler::Vacate(Sequence& sequence) {
+  cache_.Release(sequence.block_table);
   sequence.block_table.clear();
   sequence.num_planned_tokens = 0;
   sequence.num_published_blocks = 0;
   free_rows_.push_back(std::exchange(sequence.row, kNoRow));
 }
 
-void Scheduler::CheckInvariants() const {
-  absl::flat_hash_map<const Sequence*, int> num_steps;
-  for (const StepPlan& plan : in_flight_) {
-    CHECK_LE(plan.num_tokens, config_.max_num_batched_tokens);
-    for (const StepEntry& entry : plan.entries) ++num_steps[entry.sequence];
-  }
-
-  std::vector<int> ref_counts(pool_.num_blocks());
-  std::vector<int> rows = free_rows_;
-  for (const Queue* queue : {&running_, &waiting_, &ended_}) {
-    for (const auto& [id, sequence] : *queue) {
-      CheckSequence(sequence);
-      CHECK_EQ(sequence.num_steps_in_flight, num_steps[&sequence]);
-      num_steps.erase(&sequence);
-      const bool in_flight = sequence.num_steps_in_flight > 0;
-      CHECK(queue != &ended_ || in_flight);
-      CHECK_EQ(sequence.row != kNoRow, queue == &running_ || in_flight);
-      if (sequence.row != kNoRow) rows.push_back(sequence.row);
-      for (const BlockId block : sequence.block_table) ++ref_counts[block];
-    }
-  }
-  CHECK(num_steps.empty()) << "a step in flight has outlived one of its sequences";
-  pool_.CheckInvariants(ref_counts);
-
-  std::ranges::sort(rows);
-  CHECK_EQ(std::ssize(rows), config_.max_num_seqs);
-  CHECK(std::ranges::adjacent_find(rows) == rows.end()) << "a row has two owners";
-  CHECK_EQ(std::ssize(free_rows_) + num_running() + num_draining_, config_.max_num_seqs);
-  if (!running_.empty() && !waiting_.empty()) {
-    CHECK_LT(running_.rbegin()->first, waiting_.begin()->first);
-  }
-}
-
-void Scheduler::CheckSequence(const Sequence& sequence) const {
-  CHECK_LE(sequence.length(), sequence.max_length);
-  CHECK_LT(sequence.num_planned_tokens, sequence.length());
-  CHECK_LE(BlocksFor(sequence.num_planned_tokens), std::ssize(sequence.block_table));
-  CHECK_LE(std::ssize(sequence.block_table), BlocksFor(sequence.length()));
-  CHECK_LE(sequence.num_published_blocks * kBlockSize, sequence.num_planned_tokens);
-  CHECK_EQ(sequence.row == kNoRow, sequence.block_table.empty());
+std::vector<BlockHash> Scheduler::CacheSnapshot() const {
+  return config_.enable_prefix_caching ? cache_.Snapshot() : std::vector<BlockHash>();
 }
 
 }  // namespace baton

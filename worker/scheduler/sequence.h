@@ -1,18 +1,27 @@
 // What the scheduler is given, what it keeps, and what it hands out. Plain data.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "kernels/ops.h"
 #include "proto/block_hash.h"
-#include "worker/scheduler/block_pool.h"
+#include "worker/scheduler/block_cache.h"
 
 namespace baton {
 
 // Rises with each Submit, so the lower id is the older sequence.
 using SequenceId = uint64_t;
+
+// The lower rank is served first and preempted last.
+struct Rank {
+  int priority = 0;
+  SequenceId id = 0;
+
+  friend std::strong_ordering operator<=>(const Rank&, const Rank&) = default;
+};
 
 // One choice of a request, new or resumed.
 struct SequenceRequest {
@@ -23,6 +32,7 @@ struct SequenceRequest {
   int max_length = 0;
   absl::flat_hash_set<int32_t> stop_tokens;
   BlockHash root_hash;
+  int priority = 0;  // Lower goes first.
 
   // Only carried for the executor, which fills in the fields that say where things lie.
   SampleParams sampling;
@@ -36,10 +46,16 @@ struct Sequence : SequenceRequest {
   // Tokens that steps in flight will append. Until Commit only the device knows them.
   int num_unseen_tokens = 0;
   int num_steps_in_flight = 0;
-  // The hashes of the first full blocks of `tokens`, computed as they are needed.
+  // The hashes of the full blocks of `tokens`.
   std::vector<BlockHash> block_hashes;
   // Prompt tokens found in the cache at the first admission; -1 before it.
   int num_cached_tokens = -1;
+  // Tokens that it must still have planned before it decodes; while it waits, an estimate.
+  int num_prefill_tokens = 0;
+  // The blocks of the lease that it came with, held while it waits.
+  std::vector<BlockId> inherited_blocks;
+  // How many blocks it was handed, or has computed. It may reuse them without prefix caching.
+  int num_own_blocks = 0;
 
   // The rest is set at admission, and given up on preemption or at the end.
   int row = kNoRow;  // In the device's token table.
@@ -48,6 +64,7 @@ struct Sequence : SequenceRequest {
   int num_planned_tokens = 0;
   int num_published_blocks = 0;
 
+  Rank rank() const { return {priority, id}; }
   int length() const { return static_cast<int>(tokens.size()) + num_unseen_tokens; }
 };
 
@@ -62,10 +79,13 @@ struct StepEntry {
   bool samples = false;
 };
 
-// Running sequences come first, oldest first, which puts decodes before prompts.
 struct StepPlan {
+  // Between the pool and the host tier, before the forward pass.
+  TierCopies copies;
+  // Those of one token come first; otherwise they are in order of rank.
   std::vector<StepEntry> entries;
   int num_tokens = 0;
+  int num_prefill_tokens = 0;
   int num_samples = 0;
 };
 
