@@ -59,4 +59,10 @@ BlockHash ChainHash(const BlockHash& parent, std::span<const int32_t> tokens) {
   return digest.Finish();
 }
 
+BlockHash ContentHash(std::string_view bytes) {
+  Digest digest('C');
+  digest.Add(bytes.data(), bytes.size());
+  return digest.Finish();
+}
+
 }  // namespace baton

@@ -31,4 +31,7 @@ BlockHash RootHash(std::string_view model, std::string_view kv_dtype, std::strin
 // tokens as little-endian int32.
 BlockHash ChainHash(const BlockHash& parent, std::span<const int32_t> tokens);
 
+// Names any other contents, such as a model's. It digests the byte 'C', then `bytes`.
+BlockHash ContentHash(std::string_view bytes);
+
 }  // namespace baton

@@ -17,6 +17,9 @@ namespace {
 constexpr std::string_view kSingleName = "model.safetensors";
 constexpr std::string_view kIndexName = "model.safetensors.index.json";
 
+constexpr size_t kSamplesPerTensor = 32;
+constexpr size_t kSampleBytes = 128;
+
 // The names of each shard's tensors.
 using ShardIndex = std::map<std::string, absl::flat_hash_set<std::string>>;
 
@@ -115,6 +118,26 @@ absl::StatusOr<TensorView> Checkpoint::Get(std::string_view name,
   if (tensor.dtype == "BF16") return TensorView{data, DType::kBF16};
   return absl::UnimplementedError(absl::StrCat("tensor ", name, " has type ", tensor.dtype,
                                                "; only F32, F16 and BF16 are supported"));
+}
+
+std::string Checkpoint::Sample() const {
+  std::map<std::string_view, const StoredTensor*> by_name;
+  for (const auto& [name, tensor] : tensors_) by_name[name] = &tensor;
+  std::string sample;
+  for (const auto& [name, tensor] : by_name) {
+    absl::StrAppend(&sample, name, " ", tensor->dtype, " ", absl::StrJoin(tensor->shape, ","), ":");
+    const std::string_view bytes = tensor->bytes;
+    if (bytes.size() <= kSamplesPerTensor * kSampleBytes) {
+      sample += bytes;
+      continue;
+    }
+    // From the first bytes to the last.
+    for (size_t index = 0; index < kSamplesPerTensor; ++index) {
+      const size_t offset = (bytes.size() - kSampleBytes) * index / (kSamplesPerTensor - 1);
+      sample += bytes.substr(offset, kSampleBytes);
+    }
+  }
+  return sample;
 }
 
 }  // namespace baton

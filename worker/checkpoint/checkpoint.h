@@ -37,6 +37,10 @@ class Checkpoint {
   // The tensor `name`, which must have `shape` and be float32, float16 or bfloat16.
   absl::StatusOr<TensorView> Get(std::string_view name, std::span<const int64_t> shape) const;
 
+  // Every tensor's name, type and shape, and 4 KiB from across its bytes, however the files divide
+  // them. It tells checkpoints apart without reading them, unless they differ only in a few rows.
+  std::string Sample() const;
+
  private:
   Checkpoint() = default;
 

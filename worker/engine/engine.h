@@ -4,6 +4,7 @@
 // the scheduler and the device, and sleeps when there is no work.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -20,26 +21,52 @@ class Backend;
 struct EngineStats {
   int num_running = 0;
   int num_waiting = 0;
-  // Blocks that sequences or steps hold. Cached blocks that nothing holds are not counted.
+  // Blocks that sequences, steps or hand-offs hold. Cached blocks that nothing holds are not
+  // counted.
   int num_used_blocks = 0;
   int num_blocks = 0;
+  // Of the host tier, all of which is cache.
+  int num_used_host_blocks = 0;
+  int num_host_blocks = 0;
+  // Leases, and sends in progress.
+  int num_handoffs = 0;
+  bool draining = false;
   // All that this process holds on the device.
   size_t device_memory_bytes = 0;
 
-  // Totals since the start. A sequence adds its prompt once, when it is first scheduled.
+  // Totals since the start. A sequence adds its prompt once, when it is first scheduled; one that
+  // arrives with output does not, since its prompt was counted where it began.
   int64_t prompt_tokens = 0;
   int64_t generation_tokens = 0;
   int64_t prefix_cache_queries = 0;  // In tokens, like the hits.
   int64_t prefix_cache_hits = 0;
   int64_t preemptions = 0;
   int64_t steps = 0;
+  // Tokens computed other than by decoding, each time that they are.
+  int64_t prefill_tokens = 0;
+  // To and from other workers.
+  int64_t blocks_sent = 0;
+  int64_t blocks_received = 0;
+  int64_t fetches_failed = 0;
+  double fetch_seconds = 0;  // Spent receiving, summed over fetches.
+  // To and from the host tier.
+  int64_t blocks_spilled = 0;
+  int64_t blocks_restored = 0;
+};
+
+enum class DrainState : uint8_t {
+  kServing,
+  // Reports ask the routers to move the sequences away. Submits are still served.
+  kDraining,
+  // Since the drain began, there has been a moment with no sequence and no send in progress.
+  kDrained,
 };
 
 // One router's stream. Its sequence ids mean nothing to other sessions.
 class EngineSession {
  public:
-  // Cancels the session's sequences. Once it returns, the report callback is not running and is
-  // never called again. So it must not run inside that callback, nor under a lock that the
+  // Cancels the session's sequences and leases. Once it returns, the report callback is not running
+  // and is never called again. So it must not run inside that callback, nor under a lock that the
   // callback takes.
   virtual ~EngineSession() = default;
 
@@ -50,8 +77,10 @@ class EngineSession {
 class Engine {
  public:
   // Called on the engine's thread, so it must not block: once when the session opens, then after
-  // each step that has output for the session, and whenever the load has changed.
+  // each step that has output for the session, and whenever there is other news.
   using ReportCallback = absl::AnyInvocable<void(v1::Report)>;
+  // Must not block, nor call WatchDrain.
+  using DrainCallback = absl::AnyInvocable<void(DrainState)>;
 
   // Loads the model, sizes the KV cache and warms up; the engine is then ready. An error names the
   // file or the flag at fault.
@@ -68,6 +97,16 @@ class Engine {
   virtual std::unique_ptr<EngineSession> OpenSession(ReportCallback on_report) = 0;
   // As of the last step, or the last message if that came later.
   virtual EngineStats stats() const = 0;
+
+  // Begins to drain, as RouterMessage.drain does. It cannot be undone; repeating it does nothing.
+  virtual void Drain() = 0;
+  // Replaces the callback, which hears kDraining and then kDrained, once each: on the engine's
+  // thread, or inside this call for those that are past. Null ends the calls.
+  virtual void WatchDrain(DrainCallback on_change) = 0;
+
+  // For how long the engine's thread has been at its present step; zero if it is asleep. Time for
+  // which the process was stopped hardly counts. At --step-timeout the process ends.
+  virtual std::chrono::nanoseconds step_age() const = 0;
 };
 
 }  // namespace baton

@@ -89,6 +89,15 @@ absl::Status Executor::AllocateKvCache(int num_blocks) {
     cache.data = ArrayAt<std::byte>(kv_storage_.get(), layer * layer_bytes);
     caches_.push_back(cache);
   }
+  kv_pool_ = {.data = kv_storage_.get(),
+              .num_layers = spec_.num_layers(),
+              .num_blocks = num_blocks,
+              .layer_block_bytes = cache.block_bytes()};
+  return absl::OkStatus();
+}
+
+absl::Status Executor::AllocateHostTier(int num_slots) {
+  ABSL_ASSIGN_OR_RETURN(host_tier_, backend_.AllocateHost(num_slots * kv_pool_.block_bytes()));
   return absl::OkStatus();
 }
 
@@ -117,7 +126,8 @@ void Executor::RunDummyStep(int num_seqs, int tokens_per_seq) {
         {.sequence = &sequence, .num_tokens = tokens_per_seq, .admitted = true, .samples = true});
   }
   Launch(plan);
-  Wait();
+  oldest_step().Wait();
+  Finish();
 }
 
 void Executor::CaptureGraphs() {
@@ -131,6 +141,25 @@ void Executor::CaptureGraphs() {
 void Executor::Launch(const StepPlan& plan) {
   CHECK_LT(num_launched_ - num_finished_, kMaxStepsInFlight);
   Staging& staging = staging_[num_launched_++ % kMaxStepsInFlight];
+  CopyTier(CopyDirection::kOutOfPool, plan.copies.spills);
+  CopyTier(CopyDirection::kIntoPool, plan.copies.restores);
+  if (!plan.entries.empty()) Compute(plan, staging);
+  staging.num_results = plan.num_samples;
+  staging.done->Record();
+}
+
+void Executor::CopyTier(CopyDirection direction, std::span<const TierCopy> copies) {
+  if (copies.empty()) return;
+  std::vector<BlockCopy> blocks;
+  blocks.reserve(copies.size());
+  for (const TierCopy& copy : copies) {
+    void* slot = ArrayAt<std::byte>(host_tier_.get(), copy.slot * kv_pool_.block_bytes());
+    blocks.push_back({.block = copy.block, .outside = slot});
+  }
+  backend_.CopyBlocks({.pool = kv_pool_, .direction = direction, .copies = blocks});
+}
+
+void Executor::Compute(const StepPlan& plan, Staging& staging) {
   UploadAdmitted(plan, staging);
 
   StepShape shape = StepShape::Of(plan);
@@ -145,7 +174,6 @@ void Executor::Launch(const StepPlan& plan) {
   if (decode != nullptr) decode->graph->Launch();
   const Matrix logits = decode != nullptr ? decode->logits : Forward(shape);
 
-  staging.num_results = plan.num_samples;
   if (plan.num_samples > 0) {
     backend_.Sample({
         .logits = logits.Top(plan.num_samples),
@@ -158,7 +186,6 @@ void Executor::Launch(const StepPlan& plan) {
     backend_.CopyToHost(staging.results.get(), results_.get(),
                         plan.num_samples * sizeof(SampleResult));
   }
-  staging.done->Record();
 }
 
 // Cached prefixes go up too: penalties look at the whole sequence.
@@ -187,10 +214,9 @@ Matrix Executor::Forward(const StepShape& shape) {
                           caches_);
 }
 
-std::span<const SampleResult> Executor::Wait() {
+std::span<const SampleResult> Executor::Finish() {
   CHECK_LT(num_finished_, num_launched_);
   const Staging& staging = staging_[num_finished_++ % kMaxStepsInFlight];
-  staging.done->Wait();
   return {static_cast<const SampleResult*>(staging.results.get()),
           static_cast<size_t>(staging.num_results)};
 }

@@ -41,10 +41,12 @@ class Executor {
   // Waits for the steps in flight.
   ~Executor();
 
-  // These four are for start-up: they need an idle device, and spoil the cache and the rows.
+  // These are for start-up: they need an idle device, and spoil the cache and the rows.
 
   // Replaces the cache, and drops the graphs, which hold its address.
   absl::Status AllocateKvCache(int num_blocks);
+  // The pinned memory that the plans' host slots refer to. After AllocateKvCache.
+  absl::Status AllocateHostTier(int num_slots);
   // Run steps of every order of size, so that libraries load their kernels and take their memory.
   // One block of cache is enough.
   void WarmUpPrefill();
@@ -54,9 +56,13 @@ class Executor {
 
   // Enqueues a step that has just been planned. The plan is not read afterwards.
   void Launch(const StepPlan& plan);
-  // Sleeps until the oldest step in flight has run. Returns a result for each of its entries that
-  // samples, valid until the next Launch.
-  std::span<const SampleResult> Wait();
+  // The end of the oldest step in flight.
+  Event& oldest_step() { return *staging_[num_finished_ % kMaxStepsInFlight].done; }
+  // Once that has been waited for: a result for each of the step's entries that samples, valid
+  // until the next Launch.
+  std::span<const SampleResult> Finish();
+
+  const KvPool& kv_pool() const { return kv_pool_; }
 
  private:
   // The host's side of one step in flight.
@@ -76,6 +82,8 @@ class Executor {
   Executor(const ModelSpec& spec, const DecoderLimits& limits, Backend& backend, Decoder& decoder);
 
   absl::Status AllocateBuffers();
+  void CopyTier(CopyDirection direction, std::span<const TierCopy> copies);
+  void Compute(const StepPlan& plan, Staging& staging);
   void UploadAdmitted(const StepPlan& plan, Staging& staging);
   Matrix Forward(const StepShape& shape);
   void RunDummyStep(int num_seqs, int tokens_per_seq);
@@ -93,6 +101,8 @@ class Executor {
   Buffer results_;
   Buffer sample_scratch_;
   Buffer kv_storage_;
+  KvPool kv_pool_;
+  Buffer host_tier_;                   // [slots][kv_pool_.block_bytes()]
   std::vector<KvCache> caches_;        // By layer.
   std::map<int, DecodeGraph> graphs_;  // By batch size.
 

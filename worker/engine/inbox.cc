@@ -1,26 +1,31 @@
 #include "worker/engine/inbox.h"
 
+#include "absl/time/time.h"
+
 namespace baton {
 namespace {
 
 class InboxSession final : public EngineSession {
  public:
-  InboxSession(std::shared_ptr<Inbox> inbox, Engine::ReportCallback on_report)
-      : inbox_(std::move(inbox)), sink_(std::make_shared<ReportSink>(std::move(on_report))) {
-    inbox_->Post({.sender = sink_});
+  InboxSession(std::shared_ptr<Inbox> inbox, SessionId id, Engine::ReportCallback on_report)
+      : inbox_(std::move(inbox)),
+        id_(id),
+        sink_(std::make_shared<ReportSink>(std::move(on_report))) {
+    inbox_->Post(SessionOpened{id_, sink_});
   }
 
   ~InboxSession() override {
     sink_->Close();
-    inbox_->Post({.sender = sink_, .closes_session = true});
+    inbox_->Post(SessionClosed{id_});
   }
 
   void Post(v1::RouterMessage message) override {
-    inbox_->Post({.sender = sink_, .message = std::move(message)});
+    inbox_->Post(SessionMessage{id_, std::move(message)});
   }
 
  private:
   const std::shared_ptr<Inbox> inbox_;
+  const SessionId id_;
   const std::shared_ptr<ReportSink> sink_;
 };
 
@@ -41,9 +46,12 @@ void Inbox::Post(Mail mail) {
   if (!closed_) mail_.push_back(std::move(mail));
 }
 
-std::optional<std::vector<Mail>> Inbox::Take(bool wait) {
+std::optional<std::vector<Mail>> Inbox::Take(std::optional<Time> deadline) {
+  const absl::Duration timeout =
+      deadline ? absl::FromChrono(*deadline - std::chrono::steady_clock::now())
+               : absl::InfiniteDuration();
   const absl::MutexLock lock(mutex_);
-  if (wait) mutex_.Await(absl::Condition(this, &Inbox::HasNews));
+  mutex_.AwaitWithTimeout(absl::Condition(this, &Inbox::HasNews), timeout);
   if (closed_) return std::nullopt;
   return std::exchange(mail_, {});
 }
@@ -53,9 +61,9 @@ void Inbox::Close() {
   closed_ = true;
 }
 
-std::unique_ptr<EngineSession> ConnectSession(std::shared_ptr<Inbox> inbox,
+std::unique_ptr<EngineSession> ConnectSession(std::shared_ptr<Inbox> inbox, SessionId id,
                                               Engine::ReportCallback on_report) {
-  return std::make_unique<InboxSession>(std::move(inbox), std::move(on_report));
+  return std::make_unique<InboxSession>(std::move(inbox), id, std::move(on_report));
 }
 
 }  // namespace baton

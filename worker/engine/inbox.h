@@ -5,16 +5,19 @@
 #include <memory>
 #include <optional>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
 #include "baton/v1/worker.pb.h"
 #include "worker/engine/engine.h"
+#include "worker/engine/handoff_table.h"
+#include "worker/transfer/transfer_agent.h"
 
 namespace baton {
 
-// Where one session's reports go. Its address is the session's identity.
+// Where one session's reports go.
 class ReportSink {
  public:
   explicit ReportSink(Engine::ReportCallback on_report) : on_report_(std::move(on_report)) {}
@@ -29,20 +32,36 @@ class ReportSink {
   Engine::ReportCallback on_report_ ABSL_GUARDED_BY(mutex_);
 };
 
-// A session's first mail opens it.
-struct Mail {
-  std::shared_ptr<ReportSink> sender;
-  v1::RouterMessage message;
-  bool closes_session = false;
-  std::chrono::steady_clock::time_point posted = std::chrono::steady_clock::now();
+struct SessionOpened {
+  SessionId session = 0;
+  std::shared_ptr<ReportSink> sink;
 };
+
+struct SessionMessage {
+  SessionId session = 0;
+  v1::RouterMessage message;
+};
+
+struct SessionClosed {
+  SessionId session = 0;
+};
+
+// The device has run the oldest step in flight.
+struct StepDone {};
+
+struct DrainRequested {};
+
+using Mail = std::variant<SessionOpened, SessionMessage, SessionClosed, StepDone, DrainRequested,
+                          TransferEvent>;
 
 class Inbox {
  public:
+  using Time = std::chrono::steady_clock::time_point;
+
   // Does nothing after Close.
   void Post(Mail mail);
-  // All the mail so far, or nullopt after Close. With `wait`, sleeps until there is some.
-  std::optional<std::vector<Mail>> Take(bool wait);
+  // All the mail so far, or nullopt after Close. Sleeps until there is some, or until the deadline.
+  std::optional<std::vector<Mail>> Take(std::optional<Time> deadline);
   void Close();
 
  private:
@@ -54,7 +73,7 @@ class Inbox {
 };
 
 // A session that posts its opening, its messages and its closing to `inbox`.
-std::unique_ptr<EngineSession> ConnectSession(std::shared_ptr<Inbox> inbox,
+std::unique_ptr<EngineSession> ConnectSession(std::shared_ptr<Inbox> inbox, SessionId id,
                                               Engine::ReportCallback on_report);
 
 }  // namespace baton

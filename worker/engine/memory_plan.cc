@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
@@ -22,6 +23,11 @@ constexpr int kHostMemoryDivisor = 4;
 constexpr int kMinShrunkModelLen = 256;
 // Bounds the block pool's host memory when a tiny model meets a large GPU.
 constexpr int64_t kMaxDefaultBlocks = 1 << 20;
+
+constexpr size_t kGpuStagingBytes = 512 * kMiB;
+constexpr size_t kHostStagingBytes = 32 * kMiB;
+constexpr int kCacheToStagingRatio = 8;
+constexpr size_t kFewestStagingBlocks = 4;
 
 int64_t BlocksFor(int64_t num_tokens) { return CeilDiv<int64_t>(num_tokens, kBlockSize); }
 
@@ -105,6 +111,28 @@ absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options,
   return MemoryPlan{
       .num_blocks = static_cast<int>(num_blocks),
       .max_model_len = static_cast<int>(std::min<int64_t>(situation.max_model_len, capacity))};
+}
+
+size_t StagingBytes(const EngineOptions& options, const MemorySituation& situation,
+                    int num_blocks) {
+  if (options.handoff_buffer_mb == 0) return 0;
+  const size_t share = num_blocks * situation.block_bytes / kCacheToStagingRatio;
+  size_t bytes = situation.is_host ? kHostStagingBytes : std::min(kGpuStagingBytes, share);
+  if (options.handoff_buffer_mb) bytes = *options.handoff_buffer_mb * kMiB;
+  return std::max(bytes / situation.block_bytes, kFewestStagingBlocks) * situation.block_bytes;
+}
+
+absl::StatusOr<int> CountHostBlocks(const EngineOptions& options, size_t block_bytes,
+                                    size_t host_memory_bytes) {
+  if (options.swap_space == 0) return 0;
+  const double bytes = options.swap_space * kGiB;
+  if (bytes >= static_cast<double>(block_bytes) && bytes < static_cast<double>(host_memory_bytes)) {
+    return static_cast<int>(std::min<size_t>(static_cast<size_t>(bytes) / block_bytes,
+                                             std::numeric_limits<int>::max()));
+  }
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "--swap-space must be 0, or from one KV block (%d bytes) to below the host's %s, not %g GiB",
+      block_bytes, FormatBytes(host_memory_bytes), options.swap_space));
 }
 
 std::string FormatBytes(size_t bytes) {

@@ -42,6 +42,15 @@ size_t GpuReserveBytes(int num_graphs, int num_layers);
 absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options,
                                       const MemorySituation& situation);
 
+// The size of the buffer through which hand-offs pass, in whole blocks; 0 if they are off. Unless
+// --handoff-buffer-mb sets it, it is 32 MiB on the host, and on a GPU 512 MiB but at most an eighth
+// of the cache. It holds a few blocks in any case.
+size_t StagingBytes(const EngineOptions& options, const MemorySituation& situation, int num_blocks);
+
+// How many blocks --swap-space holds. Refuses less than one, and more than the host has memory for.
+absl::StatusOr<int> CountHostBlocks(const EngineOptions& options, size_t block_bytes,
+                                    size_t host_memory_bytes);
+
 // Such as "14.96 GiB" or "1.5 MiB".
 std::string FormatBytes(size_t bytes);
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "absl/log/check.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -23,22 +24,48 @@ void AddLogprobs(const SampleResult& result, int num_top, v1::SequenceOutput& ou
   }
 }
 
-}  // namespace
-
-void SessionTable::Apply(const Mail& mail) {
-  Session& session = sessions_[mail.sender];
-  for (const v1::Submit& submit : mail.message.submits()) Submit(session, submit, mail.posted);
-  for (const uint64_t router_id : mail.message.cancels()) Cancel(session, router_id);
-  if (!mail.closes_session) return;
-  for (const auto& [router_id, id] : session.sequences) {
-    scheduler_.Cancel(id);
-    routes_.erase(id);
+// A run of changes of one kind makes one event.
+void AddCacheChange(const CacheChange& change, v1::Report& report) {
+  auto& events = *report.mutable_cache_events();
+  if (events.empty() || events.rbegin()->stored() != change.stored) {
+    events.Add()->set_stored(change.stored);
   }
-  sessions_.erase(mail.sender);
+  events.rbegin()->mutable_hashes()->append(change.hash.bytes.begin(), change.hash.bytes.end());
 }
 
-void SessionTable::Submit(Session& session, const v1::Submit& submit,
-                          std::chrono::steady_clock::time_point posted) {
+}  // namespace
+
+void SessionTable::Apply(SessionId id, const v1::RouterMessage& message, Time now) {
+  Session& session = sessions_[id];
+  if (message.drain()) Drain();
+  for (const v1::Fetch& fetch : message.fetches()) {
+    if (draining_) {
+      handoffs_.Refuse({id, fetch.fetch_id()}, absl::UnavailableError("the worker is draining"));
+    } else {
+      handoffs_.Fetch(id, fetch, now);
+    }
+  }
+  // The choices of one request may all start from one lease, so it ends after the last of them.
+  for (const v1::Submit& submit : message.submits()) {
+    Submit(session, submit, handoffs_.FindHold({id, submit.fetch_id()}), now);
+  }
+  for (const v1::Submit& submit : message.submits()) handoffs_.Consume({id, submit.fetch_id()});
+  for (const uint64_t router_id : message.cancels()) Cancel(session, router_id);
+  for (const uint64_t fetch_id : message.releases()) handoffs_.Release({id, fetch_id});
+}
+
+void SessionTable::Close(SessionId id) {
+  const auto node = sessions_.extract(id);
+  if (!node) return;
+  for (const auto& [router_id, sequence] : node.mapped().sequences) {
+    scheduler_.Cancel(sequence);
+    routes_.erase(sequence);
+  }
+  handoffs_.ReleaseAll(id);
+}
+
+void SessionTable::Submit(Session& session, const v1::Submit& submit, std::optional<HoldId> lease,
+                          Time now) {
   const uint64_t router_id = submit.sequence_id();
   // An error is the last word on an id, so a duplicate also ends the sequence that had it.
   absl::StatusOr<SequenceRequest> request =
@@ -48,17 +75,16 @@ void SessionTable::Submit(Session& session, const v1::Submit& submit,
   if (!request.ok()) {
     v1::SequenceOutput& output = *session.report.add_outputs();
     output.set_sequence_id(router_id);
-    output.mutable_error()->set_code(request.status().raw_code());
-    output.mutable_error()->set_message(request.status().message());
+    *output.mutable_error() = ToSequenceError(request.status());
     return;
   }
   const int num_logprobs = request->sampling.num_logprobs;
-  const SequenceId id = scheduler_.Submit(*std::move(request));
+  const SequenceId id = scheduler_.Submit(*std::move(request), lease);
   session.sequences[router_id] = id;
   routes_[id] = {.session = &session,
                  .router_id = router_id,
                  .num_logprobs = num_logprobs,
-                 .queued_since = posted};
+                 .queued_since = now};
 }
 
 bool SessionTable::Cancel(Session& session, uint64_t router_id) {
@@ -69,13 +95,12 @@ bool SessionTable::Cancel(Session& session, uint64_t router_id) {
   return true;
 }
 
-void SessionTable::OnPlanned(const StepPlan& plan) {
+void SessionTable::OnPlanned(const StepPlan& plan, Time now) {
   for (const StepEntry& entry : plan.entries) {
     if (!entry.admitted) continue;
     Route& route = routes_.at(entry.sequence->id);
     if (!route.queued_since) continue;
-    const std::chrono::duration<double> queued =
-        std::chrono::steady_clock::now() - *route.queued_since;
+    const std::chrono::duration<double> queued = now - *route.queued_since;
     route.queued_since.reset();
     route.admission = v1::Admission();
     route.admission->set_cached_tokens(entry.sequence->num_cached_tokens);
@@ -85,6 +110,7 @@ void SessionTable::OnPlanned(const StepPlan& plan) {
 
 void SessionTable::OnCommitted(std::span<const TokenOutput> outputs,
                                std::span<const SampleResult> results) {
+  handoffs_.StartReady();
   for (const TokenOutput& token : outputs) {
     Route& route = routes_.at(token.id);
     const SampleResult& result = results[token.sample_index];
@@ -101,18 +127,56 @@ void SessionTable::OnCommitted(std::span<const TokenOutput> outputs,
   }
 }
 
-void SessionTable::SendReports() {
-  const Load load = {scheduler_.num_running(), scheduler_.num_waiting(),
-                     scheduler_.num_used_blocks()};
-  for (auto& [sink, session] : sessions_) {
-    if (session.report.outputs().empty() && session.reported_load == load) continue;
-    session.reported_load = load;
-    v1::Load& reported = *session.report.mutable_load();
-    reported.set_num_running(load.num_running);
-    reported.set_num_waiting(load.num_waiting);
-    reported.set_num_used_blocks(load.num_used_blocks);
-    sink->Send(std::exchange(session.report, {}));
+std::vector<std::pair<SessionId, v1::Report>> SessionTable::TakeReports() {
+  for (auto& [id, result] : handoffs_.TakeResults()) {
+    const auto session = sessions_.find(id);
+    if (session != sessions_.end()) *session->second.report.add_fetch_results() = std::move(result);
   }
+  const std::vector<CacheChange> changes = scheduler_.TakeCacheChanges();
+  const Condition condition = {.num_running = scheduler_.num_running(),
+                               .num_waiting = scheduler_.num_waiting(),
+                               .num_used_blocks = scheduler_.num_used_blocks(),
+                               .num_prefill_tokens = scheduler_.num_prefill_tokens(),
+                               .draining = draining_};
+
+  std::vector<std::pair<SessionId, v1::Report>> reports;
+  for (auto& [id, session] : sessions_) {
+    v1::Report& report = session.report;
+    if (session.reported_condition) {
+      for (const CacheChange& change : changes) AddCacheChange(change, report);
+    } else {
+      for (const BlockHash& hash : scheduler_.CacheSnapshot()) AddCacheChange({hash, true}, report);
+    }
+    if (session.reported_transport != handoffs_.transport()) {
+      session.reported_transport = handoffs_.transport();
+      report.set_transport(session.reported_transport);
+    }
+    const bool has_news = !report.outputs().empty() || !report.cache_events().empty() ||
+                          !report.fetch_results().empty() || !report.transport().empty();
+    if (!has_news && session.reported_condition == condition) continue;
+    session.reported_condition = condition;
+    v1::Load& load = *report.mutable_load();
+    load.set_num_running(condition.num_running);
+    load.set_num_waiting(condition.num_waiting);
+    load.set_num_used_blocks(condition.num_used_blocks);
+    load.set_num_prefill_tokens(condition.num_prefill_tokens);
+    report.set_draining(condition.draining);
+    reports.emplace_back(id, std::exchange(report, {}));
+  }
+  return reports;
+}
+
+void SessionTable::CheckInvariants() const {
+  size_t num_sequences = 0;
+  for (const auto& [id, session] : sessions_) {
+    for (const auto& [router_id, sequence] : session.sequences) {
+      CHECK(routes_.at(sequence).session == &session);
+    }
+    num_sequences += session.sequences.size();
+  }
+  CHECK_EQ(num_sequences, routes_.size());
+  CHECK_EQ(std::ssize(routes_), scheduler_.num_running() + scheduler_.num_waiting());
+  handoffs_.CheckInvariants();
 }
 
 }  // namespace baton

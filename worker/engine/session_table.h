@@ -1,52 +1,94 @@
-// Stands between the sessions and the scheduler: turns mail into sequences, and their tokens into
-// each session's reports. Called only by the engine's thread.
+// Stands between the routers' sessions and the scheduler: turns their messages into sequences and
+// leases, and what comes of those into each session's reports.
+//
+// Its driver passes in messages and transfer events, plans and commits the scheduler's steps, and
+// after any of these sends TakeReports(). It calls Tick at next_tick().
+//
+// Pure: no clock, thread or I/O. Not thread-safe.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "baton/v1/worker.pb.h"
 #include "kernels/ops.h"
-#include "worker/engine/inbox.h"
+#include "worker/engine/handoff_table.h"
 #include "worker/engine/submit.h"
 #include "worker/scheduler/scheduler.h"
+#include "worker/transfer/handoff.h"
 
 namespace baton {
 
 class SessionTable {
  public:
-  // `scheduler` must outlive the table.
-  SessionTable(ServedModel model, Scheduler& scheduler)
-      : model_(std::move(model)), scheduler_(scheduler) {}
+  using Time = std::chrono::steady_clock::time_point;
 
-  void Apply(const Mail& mail);
+  // `scheduler` and `port` must outlive the table; without a port, hand-off is off. Fetched blocks
+  // wait `lease_time` for their Submit.
+  SessionTable(ServedModel model, std::chrono::nanoseconds lease_time, Scheduler& scheduler,
+               TransferPort* port)
+      : model_(std::move(model)),
+        scheduler_(scheduler),
+        handoffs_(model_, lease_time, scheduler, port) {}
+
+  // A session's first message, which may be empty, opens it. Pings are not answered here.
+  void Apply(SessionId id, const v1::RouterMessage& message, Time now);
+  // Ends the session's sequences and leases.
+  void Close(SessionId id);
+  // Takes a PinBlocks, an UnpinBlocks or a FetchDone.
+  template <typename Event>
+  void OnTransferEvent(const Event& event, Time now) {
+    handoffs_.On(event, now);
+  }
+
   // Notes which sequences a new step has admitted.
-  void OnPlanned(const StepPlan& plan);
-  // Adds a committed step's tokens to the next reports.
+  void OnPlanned(const StepPlan& plan, Time now);
+  // Follows every Scheduler::Commit. Adds the step's tokens to the next reports.
   void OnCommitted(std::span<const TokenOutput> outputs, std::span<const SampleResult> results);
-  // Reports to each session that has output, or has not heard of the present load.
-  void SendReports();
+
+  // Ends the leases that have expired. Calling it more often does no harm.
+  void Tick(Time now) { handoffs_.ExpireLeases(now); }
+  std::optional<Time> next_tick() const { return handoffs_.next_expiry(); }
+
+  // One for each session that has news.
+  std::vector<std::pair<SessionId, v1::Report>> TakeReports();
+
+  // From now on reports say so, and new fetches are refused. Submits are still served.
+  void Drain() { draining_ = true; }
+  bool draining() const { return draining_; }
+  // Whether it is draining, with no sequence left and no send in progress.
+  bool drained() const { return draining_ && routes_.empty() && !handoffs_.sending(); }
+
+  const HandoffCounters& handoff_counters() const { return handoffs_.counters(); }
+  // Aborts if the table and the scheduler disagree.
+  void CheckInvariants() const;
 
  private:
-  struct Load {
+  // What every report repeats.
+  struct Condition {
     int num_running = 0;
     int num_waiting = 0;
     int num_used_blocks = 0;
+    int64_t num_prefill_tokens = 0;
+    bool draining = false;
 
-    friend bool operator==(const Load&, const Load&) = default;
+    friend bool operator==(const Condition&, const Condition&) = default;
   };
 
   struct Session {
     // By the id that the router gave.
-    absl::flat_hash_map<uint64_t, SequenceId> sequences;
+    std::map<uint64_t, SequenceId> sequences;
     v1::Report report;
-    std::optional<Load> reported_load;
+    // Unset before the first report.
+    std::optional<Condition> reported_condition;
+    std::string reported_transport;
   };
 
   // Where a sequence's output goes.
@@ -55,20 +97,21 @@ class SessionTable {
     uint64_t router_id = 0;
     int num_logprobs = -1;
     // Until the sequence is first admitted.
-    std::optional<std::chrono::steady_clock::time_point> queued_since;
+    std::optional<Time> queued_since;
     // From then until its first token.
     std::optional<v1::Admission> admission;
   };
 
-  void Submit(Session& session, const v1::Submit& submit,
-              std::chrono::steady_clock::time_point posted);
+  void Submit(Session& session, const v1::Submit& submit, std::optional<HoldId> lease, Time now);
   // Returns whether there was such a sequence.
   bool Cancel(Session& session, uint64_t router_id);
 
   const ServedModel model_;
   Scheduler& scheduler_;
-  std::map<std::shared_ptr<ReportSink>, Session> sessions_;
+  HandoffTable handoffs_;
+  std::map<SessionId, Session> sessions_;
   absl::flat_hash_map<SequenceId, Route> routes_;
+  bool draining_ = false;
 };
 
 }  // namespace baton

@@ -1,5 +1,7 @@
 #include "worker/engine/startup.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
@@ -20,6 +22,7 @@
 #include "kernels/cuda_loader.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/checkpoint/model_card.h"
+#include "worker/engine/kv_identity.h"
 #include "worker/engine/memory_plan.h"
 #include "worker/model/model_spec.h"
 
@@ -39,6 +42,9 @@ constexpr int kMaxBatchedTokens = 1 << 20;
 // Slots and indices into the token table are int32.
 constexpr int kMaxIndex = std::numeric_limits<int32_t>::max();
 constexpr int kMaxKvCacheTokens = 1 << 30;
+constexpr int kMaxHandoffBufferMb = 1 << 16;
+constexpr double kMinTimeoutSeconds = 0.001;
+constexpr double kMaxTimeoutSeconds = 1e6;
 
 // Times the phases of start-up, for the log.
 class PhaseTimer {
@@ -62,6 +68,18 @@ absl::Status CheckRange(std::string_view flag, std::optional<int64_t> value, int
       absl::StrCat(flag, " must be from ", min, " to ", max, ", not ", *value));
 }
 
+// NaN is in no range.
+absl::Status CheckSeconds(std::string_view flag, double value) {
+  if (value >= kMinTimeoutSeconds && value <= kMaxTimeoutSeconds) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat("%s must be from %g to %.0f seconds, not %g",
+                                                    flag, kMinTimeoutSeconds, kMaxTimeoutSeconds,
+                                                    value));
+}
+
+size_t HostMemoryBytes() {
+  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(sysconf(_SC_PAGESIZE));
+}
+
 absl::Status CheckOptions(const EngineOptions& options, const ModelSpec& spec) {
   if (options.max_model_len > spec.max_context) {
     return absl::InvalidArgumentError(absl::StrCat("--max-model-len ", *options.max_model_len,
@@ -74,6 +92,10 @@ absl::Status CheckOptions(const EngineOptions& options, const ModelSpec& spec) {
       CheckRange("--max-num-batched-tokens", options.max_num_batched_tokens, 1, kMaxBatchedTokens));
   ABSL_RETURN_IF_ERROR(
       CheckRange("--kv-cache-tokens", options.kv_cache_tokens, 1, kMaxKvCacheTokens));
+  ABSL_RETURN_IF_ERROR(
+      CheckRange("--handoff-buffer-mb", options.handoff_buffer_mb, 0, kMaxHandoffBufferMb));
+  ABSL_RETURN_IF_ERROR(CheckSeconds("--handoff-timeout", options.handoff_timeout));
+  ABSL_RETURN_IF_ERROR(CheckSeconds("--step-timeout", options.step_timeout));
   if (options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1) {
     return absl::OkStatus();
   }
@@ -127,14 +149,32 @@ std::string ServedName(const EngineOptions& options) {
 }
 
 // The checkpoint is closed on return, which gives its mapped pages back.
-absl::StatusOr<std::unique_ptr<Decoder>> LoadDecoder(const EngineOptions& options,
-                                                     const ModelSpec& spec, Backend& backend,
-                                                     const DecoderLimits& limits) {
-  if (options.load_format == LoadFormat::kDummy) {
-    return Decoder::Load(spec, nullptr, backend, limits);
+absl::Status LoadDecoder(const EngineOptions& options, const ModelSpec& spec,
+                         const DecoderLimits& limits, LoadedModel& model) {
+  std::optional<Checkpoint> checkpoint;
+  if (options.load_format != LoadFormat::kDummy) {
+    ABSL_ASSIGN_OR_RETURN(checkpoint, Checkpoint::Open(options.model_folder));
   }
-  ABSL_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(options.model_folder));
-  return Decoder::Load(spec, &checkpoint, backend, limits);
+  const Checkpoint* weights = checkpoint ? &*checkpoint : nullptr;
+  ABSL_ASSIGN_OR_RETURN(model.decoder, Decoder::Load(spec, weights, *model.backend, limits));
+  model.identity = MakeKvIdentity(spec, weights, model.backend->activation_dtype());
+  return absl::OkStatus();
+}
+
+// Before the cache is sized, so that the cache gets only what it leaves.
+absl::Status SetUpStaging(size_t bytes, LoadedModel& model) {
+  if (bytes == 0) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(model.staging, model.backend->Allocate(bytes),
+                        _ << "lower --handoff-buffer-mb");
+  model.staging_bytes = bytes;
+  return absl::OkStatus();
+}
+
+absl::Status SetUpHostTier(int num_blocks, LoadedModel& model, PhaseTimer& timer) {
+  if (num_blocks == 0) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(model.executor->AllocateHostTier(num_blocks)) << "lower --swap-space";
+  timer.End("host tier");
+  return absl::OkStatus();
 }
 
 // Graphs hold the cache's address, so they can only be captured once it has been sized. All else
@@ -175,7 +215,7 @@ absl::StatusOr<MemoryPlan> SetUpGpuCache(const EngineOptions& options, const Mod
 absl::StatusOr<MemoryPlan> SetUpHostCache(const EngineOptions& options, MemorySituation situation,
                                           LoadedModel& model) {
   situation.memory = model.backend->memory();
-  situation.pending_bytes = 0;
+  situation.pending_bytes = model.staging_bytes;  // Untouched memory still counts as free.
   ABSL_ASSIGN_OR_RETURN(const MemoryPlan plan, PlanMemory(options, situation));
   ABSL_RETURN_IF_ERROR(model.executor->AllocateKvCache(plan.num_blocks));
   return plan;
@@ -192,6 +232,8 @@ void LogReady(const ModelSpec& spec, const LoadedModel& model, const PhaseTimer&
             << " tokens; up to " << config.max_num_seqs << " sequences of "
             << model.card.max_model_len() << " tokens, " << config.max_num_batched_tokens
             << " tokens a step";
+  LOG_IF(INFO, config.num_host_blocks > 0)
+      << "The host tier holds " << int64_t{config.num_host_blocks} * kBlockSize << " tokens";
 }
 
 }  // namespace
@@ -229,7 +271,8 @@ absl::StatusOr<LoadedModel> LoadModel(const EngineOptions& options,
                                                .num_kv_heads = spec.num_kv_heads,
                                                .head_dim = spec.head_dim,
                                                .max_num_tokens = limits.max_num_tokens,
-                                               .max_num_seqs = limits.max_num_seqs}));
+                                               .max_num_seqs = limits.max_num_seqs,
+                                               .batch_invariant = options.deterministic}));
 
   // A forecast refuses a hopeless model at once, and keeps the tables that have an entry for each
   // position from being made for a context that the cache could never hold.
@@ -244,23 +287,28 @@ absl::StatusOr<LoadedModel> LoadModel(const EngineOptions& options,
   ABSL_ASSIGN_OR_RETURN(const MemoryPlan forecast, PlanMemory(options, situation));
   limits.max_model_len = forecast.max_model_len;
   situation.max_model_len = forecast.max_model_len;
+  ABSL_ASSIGN_OR_RETURN(const int num_host_blocks,
+                        CountHostBlocks(options, situation.block_bytes, HostMemoryBytes()));
 
-  ABSL_ASSIGN_OR_RETURN(model.decoder, LoadDecoder(options, spec, *model.backend, limits));
+  ABSL_RETURN_IF_ERROR(LoadDecoder(options, spec, limits, model));
   ABSL_ASSIGN_OR_RETURN(model.executor,
                         Executor::Create(spec, limits, *model.backend, *model.decoder));
   timer.End("weights");
+  ABSL_RETURN_IF_ERROR(SetUpStaging(StagingBytes(options, situation, forecast.num_blocks), model));
   ABSL_ASSIGN_OR_RETURN(const MemoryPlan plan,
                         is_host ? SetUpHostCache(options, situation, model)
                                 : SetUpGpuCache(options, spec, situation, model, timer));
   LOG_IF(WARNING, plan.max_model_len < wanted_model_len)
       << "The context is cut from the model's " << wanted_model_len << " tokens to the "
       << plan.max_model_len << " that the KV cache holds; --kv-cache-tokens sets its size";
+  ABSL_RETURN_IF_ERROR(SetUpHostTier(num_host_blocks, model, timer));
 
   model.card.set_max_model_len(plan.max_model_len);
   model.scheduler_config = {.num_blocks = plan.num_blocks,
                             .max_num_seqs = limits.max_num_seqs,
                             .max_num_batched_tokens = limits.max_num_tokens,
-                            .enable_prefix_caching = options.enable_prefix_caching};
+                            .enable_prefix_caching = options.enable_prefix_caching,
+                            .num_host_blocks = num_host_blocks};
   LogReady(spec, model, timer);
   return model;
 }

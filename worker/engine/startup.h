@@ -1,6 +1,7 @@
 // From options to a model that is ready to run steps. Called by the thread that creates an engine.
 #pragma once
 
+#include <cstddef>
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -18,7 +19,11 @@ struct LoadedModel {
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Decoder> decoder;
   std::unique_ptr<Executor> executor;
+  // Device memory through which hand-offs pass; null if they are off.
+  Buffer staging;
+  size_t staging_bytes = 0;
   v1::ModelCard card;
+  v1::KvIdentity identity;
   SchedulerConfig scheduler_config;
 };
 

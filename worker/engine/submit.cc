@@ -6,6 +6,7 @@
 #include <limits>
 #include <span>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -14,6 +15,7 @@
 #include "kernels/sampling_noise.h"
 #include "proto/block_hash.h"
 #include "worker/engine/step_inputs.h"
+#include "worker/scheduler/scheduler.h"
 
 namespace baton {
 namespace {
@@ -96,6 +98,23 @@ absl::Status CheckLengths(const v1::Submit& submit, int max_model_len) {
   return CheckRange("max_tokens", submit.max_tokens(), num_tokens - submit.num_prompt_tokens() + 1);
 }
 
+absl::Status CheckIdentity(const v1::KvIdentity& peer, const v1::KvIdentity& own) {
+  using Field = std::tuple<std::string_view, std::string_view, std::string_view>;
+  // Another layout implies another model, and says more.
+  for (const auto& [name, theirs, ours] :
+       {Field("layout", peer.layout(), own.layout()), Field("dtype", peer.dtype(), own.dtype()),
+        Field("model", peer.model(), own.model())}) {
+    if (theirs == ours) continue;
+    return absl::FailedPreconditionError(absl::StrCat("the peer's KV ", name, " is \"", theirs,
+                                                      "\", but this worker's is \"", ours, "\""));
+  }
+  return absl::OkStatus();
+}
+
+BlockHash RootOf(const ServedModel& model, std::string_view cache_salt) {
+  return RootHash(model.identity.model(), model.identity.dtype(), cache_salt);
+}
+
 }  // namespace
 
 absl::StatusOr<SequenceRequest> ParseSubmit(const v1::Submit& submit, const ServedModel& model) {
@@ -110,8 +129,29 @@ absl::StatusOr<SequenceRequest> ParseSubmit(const v1::Submit& submit, const Serv
   const int room = model.max_model_len - request.num_prompt_tokens;
   request.max_length = request.num_prompt_tokens + std::min(submit.max_tokens(), room);
   request.stop_tokens.insert(submit.stop_token_ids().begin(), submit.stop_token_ids().end());
-  request.root_hash = RootHash(model.name, NameOf(model.kv_dtype), submit.cache_salt());
+  request.root_hash = RootOf(model, submit.cache_salt());
+  request.priority = submit.priority();
   return request;
+}
+
+absl::StatusOr<std::vector<BlockHash>> ParseFetch(const v1::Fetch& fetch,
+                                                  const ServedModel& model) {
+  if (fetch.fetch_id() == 0) return absl::InvalidArgumentError("fetch_id must not be 0");
+  if (fetch.peer_address().empty()) return absl::InvalidArgumentError("peer_address is empty");
+  ABSL_RETURN_IF_ERROR(CheckIdentity(fetch.peer_identity(), model.identity));
+  ABSL_RETURN_IF_ERROR(
+      CheckRange("the length of token_ids", fetch.token_ids_size(), 0, model.max_model_len));
+  ABSL_RETURN_IF_ERROR(CheckTokens("token_ids", fetch.token_ids(), model.vocab_size));
+  std::vector<BlockHash> hashes;
+  ExtendBlockHashes(RootOf(model, fetch.cache_salt()), fetch.token_ids(), hashes);
+  return hashes;
+}
+
+v1::SequenceError ToSequenceError(const absl::Status& status) {
+  v1::SequenceError error;
+  error.set_code(status.raw_code());
+  error.set_message(status.message());
+  return error;
 }
 
 }  // namespace baton

@@ -53,6 +53,20 @@ TEST_F(CheckpointTest, ReadsEachFloatTypeAtAnyAlignment) {
   EXPECT_EQ(Read("brain", {1}), -3);
 }
 
+TEST_F(CheckpointTest, ASampleCoversEveryTensorButNotTheirOrder) {
+  const auto sample = [&](const std::vector<TestTensor>& tensors) {
+    dir_.Write(kSingle, SafetensorsFile(tensors));
+    return Checkpoint::Open(dir_.path())->Sample();
+  };
+  const std::string original = sample({{"a", {3}}, {"b", {300, 200}}});
+  EXPECT_LT(original.size(), 5000);
+  EXPECT_EQ(sample({{"b", {300, 200}}, {"a", {3}}}), original);
+  EXPECT_NE(sample({{"a", {3}}, {"c", {300, 200}}}), original);
+  EXPECT_NE(sample({{"a", {3}}, {"b", {200, 300}}}), original);
+  EXPECT_NE(sample({{"a", {3}, DType::kF32, 2}, {"b", {300, 200}}}), original);
+  EXPECT_NE(sample({{"a", {3}}, {"b", {300, 200}, DType::kF32, 2}}), original);
+}
+
 TEST_F(CheckpointTest, NamesATensorThatIsMissingOrMisshapen) {
   dir_.Write(kSingle, SafetensorsFile({{"a", {2, 3}}}));
   const Checkpoint checkpoint = Checkpoint::Open(dir_.path()).value();

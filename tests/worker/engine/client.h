@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -11,6 +13,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "baton/v1/worker.pb.h"
+#include "proto/block_hash.h"
 #include "worker/engine/engine.h"
 
 namespace baton {
@@ -34,6 +37,10 @@ class Client {
     // All the outputs of each sequence, joined.
     std::map<uint64_t, v1::SequenceOutput> outputs;
     v1::Load load;
+    std::vector<v1::FetchResult> fetch_results;
+    std::set<std::string> cache;  // Of block hashes.
+    std::string transport;
+    bool draining = false;
   };
 
   explicit Client(Engine& engine)
@@ -43,7 +50,18 @@ class Client {
     v1::RouterMessage message;
     message.mutable_submits()->Add(submits.begin(), submits.end());
     message.mutable_cancels()->Add(cancels.begin(), cancels.end());
-    session_->Post(message);
+    Send(message);
+  }
+
+  void Send(const v1::RouterMessage& message) { session_->Post(message); }
+
+  v1::FetchResult Fetch(const v1::Fetch& fetch) {
+    const size_t index = Await([](const Heard&) { return true; }).fetch_results.size();
+    v1::RouterMessage message;
+    *message.add_fetches() = fetch;
+    Send(message);
+    return Await([index](const Heard& heard) { return heard.fetch_results.size() > index; })
+        .fetch_results[index];
   }
 
   Heard Await(absl::FunctionRef<bool(const Heard&)> predicate) {
@@ -51,6 +69,13 @@ class Client {
     const absl::MutexLock lock(mutex_);
     CHECK(mutex_.AwaitWithTimeout(absl::Condition(&holds), absl::Minutes(1)));
     return heard_;
+  }
+
+  v1::SequenceOutput AwaitTokens(uint64_t id, int count) {
+    return Await([=](const Heard& heard) {
+             return heard.outputs.contains(id) && heard.outputs.at(id).token_ids_size() >= count;
+           })
+        .outputs[id];
   }
 
   v1::SequenceOutput AwaitEnd(uint64_t id) {
@@ -79,6 +104,17 @@ class Client {
       heard_.outputs[output.sequence_id()].MergeFrom(output);
     }
     heard_.load = report.load();
+    heard_.draining = report.draining();
+    if (!report.transport().empty()) heard_.transport = report.transport();
+    for (const v1::FetchResult& result : report.fetch_results()) {
+      heard_.fetch_results.push_back(result);
+    }
+    for (const v1::CacheEvent& event : report.cache_events()) {
+      for (size_t offset = 0; offset < event.hashes().size(); offset += sizeof(BlockHash)) {
+        const std::string hash = event.hashes().substr(offset, sizeof(BlockHash));
+        CHECK(event.stored() ? heard_.cache.insert(hash).second : heard_.cache.erase(hash) == 1);
+      }
+    }
   }
 
   absl::Mutex mutex_;

@@ -11,11 +11,10 @@
 #include <utility>
 #include <vector>
 
-#include "absl/log/check.h"
 #include "absl/status/status.h"
 #include "absl/status/status_matchers.h"
-#include "tests/support/temp_dir.h"
 #include "tests/worker/engine/client.h"
+#include "tests/worker/engine/engine_fixture.h"
 #include "tests/worker/engine/fake_gpu.h"
 
 namespace baton {
@@ -24,85 +23,7 @@ namespace {
 using ::absl_testing::StatusIs;
 using ::testing::AllOf;
 using ::testing::Each;
-using ::testing::ElementsAreArray;
 using ::testing::HasSubstr;
-
-constexpr int kVocabSize = 200;
-constexpr int kContext = 32768;
-// More than any test waits for.
-constexpr int kEndless = kContext;
-
-class EngineTest : public testing::Test {
- protected:
-  EngineTest() {
-    options_.model_folder = folder_
-                                .Write("tiny model/config.json", R"({
-      "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 200,
-      "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2,
-      "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 32768})")
-                                .parent_path();
-    options_.load_format = LoadFormat::kDummy;
-    options_.device = DeviceKind::kCpu;
-    options_.threads = 1;
-    options_.max_num_seqs = 12;
-    options_.max_num_batched_tokens = 256;
-  }
-
-  absl::StatusOr<std::unique_ptr<Engine>> CreateOnGpu() {
-    return Engine::Create(options_, std::make_unique<FakeGpu>(gpu_));
-  }
-
-  Engine& Start(bool on_gpu = false) {
-    engine_.reset();
-    absl::StatusOr<std::unique_ptr<Engine>> engine =
-        on_gpu ? CreateOnGpu() : Engine::Create(options_);
-    CHECK_OK(engine);
-    engine_ = *std::move(engine);
-    return *engine_;
-  }
-
-  // Runs the sequences together, and expects what each gives alone, unchunked and uncached.
-  EngineStats ExpectPlainResults(const std::vector<v1::Submit>& submits, bool on_gpu = false);
-
-  TempDir folder_;
-  EngineOptions options_;
-  FakeGpuState gpu_;
-  std::unique_ptr<Engine> engine_;
-};
-
-// Random weights make flat distributions, so a wrong KV entry shows far sooner in the logprobs than
-// in the tokens. They are near -5, where a float's last place is 5e-7.
-constexpr float kLogprobTolerance = 1e-5F;
-
-void ExpectSameOutput(const v1::SequenceOutput& actual, const v1::SequenceOutput& expected) {
-  ASSERT_FALSE(expected.token_ids().empty()) << expected.error().message();
-  ASSERT_THAT(actual.token_ids(), ElementsAreArray(expected.token_ids()));
-  EXPECT_EQ(actual.finish_reason(), expected.finish_reason());
-  ASSERT_EQ(actual.logprobs_size(), expected.token_ids_size());
-  for (int i = 0; i < actual.logprobs_size(); ++i) {
-    ASSERT_NEAR(actual.logprobs(i).logprob(), expected.logprobs(i).logprob(), kLogprobTolerance)
-        << i;
-  }
-}
-
-EngineStats EngineTest::ExpectPlainResults(const std::vector<v1::Submit>& submits, bool on_gpu) {
-  EngineOptions plain_options = options_;
-  plain_options.enable_prefix_caching = false;
-  plain_options.max_num_batched_tokens = 256;
-  plain_options.kv_cache_tokens = 256;
-  const std::unique_ptr<Engine> plain_engine = Engine::Create(plain_options).value();
-  Client plain(*plain_engine);
-
-  Client client(Start(on_gpu));
-  gpu_.graph_launches = gpu_.synchronizations = 0;
-  client.Post(submits);
-  for (const v1::Submit& submit : submits) {
-    SCOPED_TRACE(submit.sequence_id());
-    ExpectSameOutput(client.AwaitEnd(submit.sequence_id()), plain.Run(submit));
-  }
-  client.AwaitIdle();
-  return engine_->stats();
-}
 
 // Eleven sequences of three families of prompts, with every kind of sampling and of ending.
 std::vector<v1::Submit> MixedSubmits() {
@@ -152,6 +73,37 @@ TEST_F(EngineTest, PreemptedRunEqualsPlainRun) {
     options_.enable_prefix_caching = caching;
     EXPECT_GT(ExpectPlainResults(MixedSubmits()).preemptions, 0);
   }
+}
+
+TEST_F(EngineTest, PreemptedSequencesComeBackFromTheHostTier) {
+  options_.kv_cache_tokens = 192;
+  for (const bool caching : {true, false}) {
+    options_.enable_prefix_caching = caching;
+    options_.swap_space = 0;
+    const EngineStats without = ExpectPlainResults(MixedSubmits());
+    options_.swap_space = 0.01;
+    const EngineStats with = ExpectPlainResults(MixedSubmits());
+    EXPECT_GT(with.blocks_restored, 0);
+    EXPECT_LT(with.prefill_tokens, without.prefill_tokens);
+  }
+}
+
+TEST_F(EngineTest, AnEvictedPrefixIsRestoredInOneCopy) {
+  options_.kv_cache_tokens = 256;
+  options_.swap_space = 0.01;
+  Client client(Start(/*on_gpu=*/true));
+  const v1::SequenceOutput computed = client.Run(MakeSubmit(1, 1, 250, 4));
+  client.Run(MakeSubmit(2, 2, 250, 4));
+  gpu_.block_copy_calls = 0;
+  const v1::SequenceOutput restored = client.Run(MakeSubmit(3, 1, 250, 4));
+  ExpectSameOutput(restored, computed);
+  EXPECT_EQ(restored.admission().cached_tokens(), 240);
+  EXPECT_EQ(gpu_.block_copy_calls, 2) << "one for all the spills, one for all the restores";
+
+  const EngineStats stats = engine_->stats();
+  EXPECT_EQ(stats.prefill_tokens, 250 + 250 + 10);
+  EXPECT_EQ(stats.blocks_spilled, 30);
+  EXPECT_EQ(stats.blocks_restored, 15);
 }
 
 TEST_F(EngineTest, GraphRunEqualsPlainRunAndNeverDrainsTheDevice) {
@@ -311,6 +263,7 @@ TEST_F(EngineTest, HelloDescribesTheModelAndAContextCutToTheCache) {
 
 TEST_F(EngineTest, FillsAGpuUpToItsLimitAndNeverPassesIt) {
   options_.gpu_memory_utilization = 0.75;
+  options_.handoff_buffer_mb = 16;
   Client client(Start(/*on_gpu=*/true));
   client.Run(MakeSubmit(1, 1, 300, 4));
   EXPECT_LE(gpu_.peak_bytes, 768 * kMiB);
@@ -340,6 +293,13 @@ TEST_F(EngineTest, RefusesBadOptionsByName) {
       {"--kv-cache-tokens", [&] { options_.kv_cache_tokens = int64_t{1} << 40; }},
       {"--gpu-memory-utilization", [&] { options_.gpu_memory_utilization = 90; }},
       {"--gpu-memory-utilization", [&] { options_.gpu_memory_utilization = NAN; }},
+      {"--swap-space", [&] { options_.swap_space = -1; }},
+      {"--swap-space", [&] { options_.swap_space = NAN; }},
+      {"--swap-space", [&] { options_.swap_space = 1e-9; }},
+      {"--swap-space", [&] { options_.swap_space = 1e9; }},
+      {"--step-timeout", [&] { options_.step_timeout = 0; }},
+      {"--handoff-timeout", [&] { options_.handoff_timeout = INFINITY; }},
+      {"--handoff-buffer-mb", [&] { options_.handoff_buffer_mb = -1; }},
       {"--dtype", [&] { options_.dtype = DType::kF32; }},
       {"model.safetensors", [&] { options_.load_format = LoadFormat::kAuto; }},
       {"config.json", [&] { options_.model_folder = folder_.path(); }},

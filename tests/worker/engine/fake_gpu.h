@@ -10,6 +10,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -26,11 +27,14 @@ struct FakeGpuState {
   size_t total_bytes = 1024 * kMiB;
   size_t other_process_bytes = 0;
   size_t bytes_per_graph = kMiB / 4;
+  // Waits for events hang until it is cleared and notified.
+  std::atomic<bool> stuck = false;
 
   std::atomic<size_t> used_bytes = 0;
   std::atomic<size_t> peak_bytes = 0;
   std::atomic<int> graph_launches = 0;
   std::atomic<int> synchronizations = 0;
+  std::atomic<int> block_copy_calls = 0;
   // Waits for an event behind which more work was already enqueued.
   std::atomic<int> overlapped_waits = 0;
 };
@@ -72,10 +76,10 @@ class FakeGpu final : public Backend {
   }
   void Zero(void* device, size_t bytes) override { Defer(&Backend::Zero, device, bytes); }
   void CopyBlocks(const CopyBlocksArgs& args) override {
-    pending_.emplace_back(
-        [this, args, copies = std::vector(args.copies.begin(), args.copies.end())] {
-          cpu_->CopyBlocks({args.pool, args.direction, copies});
-        });
+    ++state_.block_copy_calls;
+    Enqueue([this, args, copies = std::vector(args.copies.begin(), args.copies.end())] {
+      cpu_->CopyBlocks({args.pool, args.direction, copies});
+    });
   }
   std::unique_ptr<BlockCopier> CreateBlockCopier() override { return cpu_->CreateBlockCopier(); }
   std::unique_ptr<Event> CreateEvent() override { return std::make_unique<FakeEvent>(*this); }
@@ -112,6 +116,7 @@ class FakeGpu final : public Backend {
     explicit FakeEvent(FakeGpu& gpu) : gpu_(gpu) {}
     void Record() override { point_ = gpu_.num_enqueued(); }
     void Wait() override {
+      gpu_.state_.stuck.wait(true);
       gpu_.state_.overlapped_waits += point_ < gpu_.num_enqueued();
       gpu_.RunUpTo(point_);
     }
@@ -126,7 +131,7 @@ class FakeGpu final : public Backend {
     FakeGraph(FakeGpu& gpu, Ops ops) : gpu_(gpu), ops_(std::move(ops)) {}
     void Launch() override {
       ++gpu_.state_.graph_launches;
-      gpu_.pending_.insert(gpu_.pending_.end(), ops_.begin(), ops_.end());
+      for (const std::function<void()>& op : ops_) gpu_.Enqueue(op);
     }
 
    private:
@@ -136,12 +141,21 @@ class FakeGpu final : public Backend {
 
   template <typename Op, typename... Args>
   void Defer(Op op, const Args&... args) {
-    pending_.push_back([=, this] { (cpu_.get()->*op)(args...); });
+    Enqueue([=, this] { (cpu_.get()->*op)(args...); });
   }
 
-  size_t num_enqueued() const { return num_run_ + pending_.size(); }
+  void Enqueue(std::function<void()> op) {
+    const std::scoped_lock lock(mutex_);
+    pending_.push_back(std::move(op));
+  }
+
+  size_t num_enqueued() {
+    const std::scoped_lock lock(mutex_);
+    return num_run_ + pending_.size();
+  }
 
   void RunUpTo(size_t point) {
+    const std::scoped_lock lock(mutex_);
     for (; num_run_ < point; ++num_run_) {
       pending_.front()();
       pending_.pop_front();
@@ -156,6 +170,8 @@ class FakeGpu final : public Backend {
 
   FakeGpuState& state_;
   const std::unique_ptr<Backend> cpu_ = CreateCpuBackend(1);
+  // Events are waited for on another thread than the one that enqueues.
+  std::mutex mutex_;
   Ops pending_;
   size_t num_run_ = 0;
   bool library_loaded_ = false;

@@ -69,6 +69,15 @@ TEST(MemoryPlanTest, ARefusalSaysWhatIsNeededWhatThereIsAndWhatToChange) {
               AllOf(HasSubstr("1.00 GiB of host memory"), HasSubstr("smaller model")));
 }
 
+TEST(MemoryPlanTest, StagingIsASmallShareButNeverLessThanAFewBlocks) {
+  EXPECT_EQ(StagingBytes({}, Loaded(65), 56 * kBlocksPerGiB), kGiB / 2);
+  EXPECT_EQ(StagingBytes({}, Loaded(65), kBlocksPerGiB), kGiB / 8);
+  EXPECT_EQ(StagingBytes({}, Loaded(65, /*is_host=*/true), kBlocksPerGiB), kGiB / 32);
+  EXPECT_EQ(StagingBytes({.handoff_buffer_mb = 1025}, Loaded(65), 1), kGiB);
+  EXPECT_EQ(StagingBytes({.handoff_buffer_mb = 1}, Loaded(65), 1), 4 * kGiB / kBlocksPerGiB);
+  EXPECT_EQ(StagingBytes({.handoff_buffer_mb = 0}, Loaded(65), 1), 0);
+}
+
 TEST(GraphBatchSizesTest, DoubleAndThenStepUpToTheLimit) {
   EXPECT_THAT(GraphBatchSizes(1), ElementsAre(1));
   EXPECT_THAT(GraphBatchSizes(100),

@@ -27,7 +27,7 @@ absl::StatusOr<SequenceRequest> ParseWith(const std::string& changes) {
       "sampler { top_p: 1 repetition_penalty: 1 }" +
           changes,
       &submit));
-  return ParseSubmit(submit, {.name = "model", .vocab_size = 2000, .max_model_len = 6});
+  return ParseSubmit(submit, {.vocab_size = 2000, .max_model_len = 6});
 }
 
 TEST(ParseSubmitTest, NamesTheFieldAtFault) {
@@ -66,6 +66,25 @@ TEST(ParseSubmitTest, NamesTheFieldAtFault) {
         << changes;
   }
   EXPECT_THAT(ParseSubmit({}, {}).status().message(), HasSubstr("token_ids is empty"));
+}
+
+TEST(ParseFetchTest, NamesTheFieldAtFault) {
+  const std::pair<std::string, std::string> cases[] = {
+      {"fetch_id: 0", "fetch_id"},
+      {"peer_address: ''", "peer_address"},
+      {"token_ids: [2000]", "token_ids has the token id 2000"},
+      {"token_ids: [1, 2, 3, 4, 5, 6, 7]", "the length of token_ids"},
+      {"peer_identity { model: 'other' }", "KV model is \"other\""},
+      {"peer_identity { dtype: 'float16' }", "KV dtype is \"float16\""},
+      {"peer_identity { layout: 'other' }", "KV layout is \"other\""},
+  };
+  for (const auto& [changes, message] : cases) {
+    v1::Fetch fetch;
+    CHECK(google::protobuf::TextFormat::MergeFromString("fetch_id: 1 peer_address: 'a' " + changes,
+                                                        &fetch));
+    EXPECT_THAT(ParseFetch(fetch, {.vocab_size = 2000, .max_model_len = 6}).status().message(),
+                HasSubstr(message));
+  }
 }
 
 TEST(ParseSubmitTest, PutsEdgeValuesInTheKernelsTerms) {

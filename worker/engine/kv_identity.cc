@@ -1,0 +1,48 @@
+#include "worker/engine/kv_identity.h"
+
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "kernels/kv_layout.h"
+#include "proto/block_hash.h"
+
+namespace baton {
+namespace {
+
+// All that decides the forward pass, given the weights. %a prints a float exactly.
+std::string DescribeSpec(const ModelSpec& spec) {
+  std::string text = absl::StrFormat(
+      "%s sizes %d %d %d heads %d %d %d norm %d %a activation %d biases %d %d %d tied %d rope %a",
+      spec.architecture, spec.vocab_size, spec.hidden_size, spec.intermediate_size, spec.num_heads,
+      spec.num_kv_heads, spec.head_dim, static_cast<int>(spec.norm), spec.norm_epsilon,
+      static_cast<int>(spec.activation), spec.qkv_bias, spec.attention_output_bias,
+      spec.feed_forward_bias, spec.tied_embeddings, spec.rope.magnitude);
+  for (const float frequency : spec.rope.inverse_frequencies) {
+    absl::StrAppendFormat(&text, " %a", frequency);
+  }
+  for (const LayerSpec& layer : spec.layers) {
+    absl::StrAppendFormat(&text, " layer %a %d", layer.attention_scale, layer.sliding_window);
+  }
+  return text;
+}
+
+}  // namespace
+
+v1::KvIdentity MakeKvIdentity(const ModelSpec& spec, const Checkpoint* checkpoint, DType kv_dtype) {
+  // Random weights depend on nothing but their shapes and their type.
+  const std::string weights =
+      checkpoint != nullptr ? checkpoint->Sample() : absl::StrCat("random ", NameOf(spec.dtype));
+  v1::KvIdentity identity;
+  for (const uint8_t byte : ContentHash(absl::StrCat(DescribeSpec(spec), "\n", weights)).bytes) {
+    absl::StrAppendFormat(identity.mutable_model(), "%02x", byte);
+  }
+  identity.set_dtype(NameOf(kv_dtype));
+  identity.set_layout(absl::StrFormat("[%d layers][key, value][%d heads][%d tokens][%d elements]",
+                                      spec.num_layers(), spec.num_kv_heads, kBlockSize,
+                                      spec.head_dim));
+  return identity;
+}
+
+}  // namespace baton

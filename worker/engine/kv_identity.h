@@ -1,0 +1,16 @@
+// Says what a worker's KV blocks mean, so that it shares them only with its like. Safe from any
+// thread.
+#pragma once
+
+#include "baton/v1/worker.pb.h"
+#include "kernels/tensor.h"
+#include "worker/checkpoint/checkpoint.h"
+#include "worker/model/model_spec.h"
+
+namespace baton {
+
+// The model's digest covers what config.json means, however it is spelled, and samples of every
+// tensor; not the model's name or path. A null `checkpoint` stands for random weights.
+v1::KvIdentity MakeKvIdentity(const ModelSpec& spec, const Checkpoint* checkpoint, DType kv_dtype);
+
+}  // namespace baton
