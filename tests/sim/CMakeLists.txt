@@ -1,0 +1,1 @@
+baton_test(sim_test DEPS baton_sim)
