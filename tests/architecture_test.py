@@ -14,7 +14,7 @@ MAY_INCLUDE = {
     "router": {"proto"},
     "services": {"router", "worker", "kernels", "proto"},
 }
-PURE = ("worker/scheduler/", "router/dispatch/")
+PURE = ("worker/scheduler/", "router/dispatch/", "worker/transfer/handoff")
 SOURCES = sorted(
     path.relative_to(ROOT).as_posix()
     for layer in MAY_INCLUDE
@@ -24,6 +24,7 @@ SOURCES = sorted(
 
 NETWORK = r"grpc(pp|\+\+)?/.*|.*\.grpc\.pb\.h|boost/(beast|asio).*|prometheus/.*|curl/.*"
 CUDA = r"(cuda|cublas|cub/|cutlass/|cute/|thrust/|nccl|nvml|cooperative_groups|mma\.h).*|.*\.cuh"
+UCX = r"uc[mpst]/.*"
 PROTOBUF = r"google/protobuf/.*|.*\.pb\.h"
 # <chrono> is allowed for its types, since time is an argument; a test below looks for its clocks.
 IMPURE = (
@@ -75,6 +76,8 @@ def test_includes_follow_the_arrows() -> None:
     [
         pytest.param(NETWORK, ("",), ("services/",), id="network libraries only in services"),
         pytest.param(CUDA, ("",), ("kernels/cuda/",), id="CUDA only in kernels/cuda"),
+        pytest.param(UCX, ("",), ("worker/transfer/",), id="UCX only in worker/transfer"),
+        pytest.param(UCX, PURE, (), id="no UCX in the hand-off protocol"),
         pytest.param(IMPURE, PURE, (), id="no clock, thread, lock or I/O in pure folders"),
         pytest.param(
             PROTOBUF,

@@ -41,10 +41,7 @@ class Chat {
     context.set_deadline(absl::ToChronoTime(absl::Now() + kConnectTimeout));
     v1::ListModelsResponse response;
     if (const grpc::Status status = stub_->ListModels(&context, {}, &response); !status.ok()) {
-      return absl::UnavailableError(
-          absl::StrCat("no Baton router answers at ", command_.target,
-                       ". Start one with `baton serve`, or give its gRPC address with --target. (",
-                       status.error_message(), ")"));
+      return NoRouterError(command_.target, status);
     }
     if (response.models().empty()) {
       return absl::UnavailableError(absl::StrCat("the router at ", command_.target,

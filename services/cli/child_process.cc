@@ -111,8 +111,8 @@ std::vector<std::string> ChildProcess::Poll() {
   return lines;
 }
 
-void ChildProcess::Terminate() const {
-  if (!ending_) kill(pid_, SIGTERM);
+void ChildProcess::Signal(int signal) const {
+  if (!ending_) kill(pid_, signal);
 }
 
 void ChildProcess::Reap() {
@@ -120,6 +120,7 @@ void ChildProcess::Reap() {
   TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
   if (WIFEXITED(status)) {
     ending_ = absl::StrCat("exited with status ", WEXITSTATUS(status));
+    succeeded_ = WEXITSTATUS(status) == 0;
     return;
   }
   const char* name = sigabbrev_np(WTERMSIG(status));

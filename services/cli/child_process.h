@@ -33,9 +33,11 @@ class ChildProcess {
   std::vector<std::string> Poll();
   // How the child ended, such as "exited with status 1", once Poll has seen it.
   const std::optional<std::string>& ending() const { return ending_; }
+  // Whether that was with status 0.
+  bool succeeded() const { return succeeded_; }
 
-  // Asks the child to stop.
-  void Terminate() const;
+  // Does nothing once the child has ended.
+  void Signal(int signal) const;
 
  private:
   ChildProcess(pid_t pid, int output) : pid_(pid), output_(output) {}
@@ -46,6 +48,7 @@ class ChildProcess {
   const int output_;  // The child's standard output, which closes when it ends.
   std::string partial_line_;
   std::optional<std::string> ending_;
+  bool succeeded_ = false;
 };
 
 }  // namespace baton

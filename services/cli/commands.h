@@ -11,9 +11,13 @@
 #include "absl/status/status.h"
 #include "router/router.h"
 #include "services/bench/load_generator.h"
+#include "services/grpc/address.h"
 #include "worker/engine/engine_options.h"
 
 namespace baton {
+
+inline constexpr char kDefaultTarget[] = "127.0.0.1:50051";
+inline constexpr double kDefaultDrainSeconds = 30;
 
 struct ModelSource {
   // A Hugging Face name, or a folder.
@@ -41,6 +45,9 @@ struct ServeCommand {
   RouterOptions router;
   ModelOptions model;
   int workers = 1;
+  // One per worker, as --role spells them; or none.
+  std::vector<std::string> roles;
+  double drain_timeout = kDefaultDrainSeconds;
   // The flags that were set, here or in the environment, and that every worker should get.
   std::vector<std::string> worker_flags;
   // The environment variables of all of a worker's flags, which its child processes must not see.
@@ -50,17 +57,30 @@ struct ServeCommand {
 struct RouterCommand {
   ListenOptions listen;
   RouterOptions router;
-  std::vector<std::string> workers;
+  std::vector<WorkerTarget> workers;
+  double drain_timeout = kDefaultDrainSeconds;
 };
 
 struct WorkerCommand {
   // A free HTTP port, so that workers share a host with a router by naming a gRPC port alone.
   ListenOptions listen = {.port = 0};
   ModelOptions model;
+  double drain_timeout = kDefaultDrainSeconds;
+};
+
+struct StatusCommand {
+  std::string target = kDefaultTarget;
+  bool json = false;
+};
+
+struct DrainCommand {
+  std::string target = kDefaultTarget;
+  // Its address or id.
+  std::string worker;
 };
 
 struct ChatCommand {
-  std::string target = "127.0.0.1:50051";
+  std::string target = kDefaultTarget;
   std::string model;
   // Unset means standard input.
   std::optional<std::string> message;
@@ -88,6 +108,8 @@ struct BenchCommand {
 absl::Status Run(const ServeCommand& command);
 absl::Status Run(const RouterCommand& command);
 absl::Status Run(const WorkerCommand& command);
+absl::Status Run(const StatusCommand& command);
+absl::Status Run(const DrainCommand& command);
 absl::Status Run(const ChatCommand& command);
 absl::Status Run(const PullCommand& command);
 absl::Status Run(const TokenizeCommand& command);

@@ -8,24 +8,18 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/time.h"
+#include "services/grpc/address.h"
 #include "services/metrics/exposition.h"
 
 namespace baton {
 namespace {
 
-constexpr absl::Duration kShutdownGrace = absl::Seconds(1);
 constexpr std::string_view kHttpMarker = " at http://";
 constexpr std::string_view kGrpcMarker = " (gRPC ";
-
-std::string JoinHostPort(std::string_view host, int port) {
-  const bool bare_ipv6 = absl::StrContains(host, ':') && !host.starts_with('[');
-  return bare_ipv6 ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
-}
 
 HttpResponse TextResponse(int status, std::string body) {
   return {.status = status, .content_type = "text/plain; charset=utf-8", .body = std::move(body)};
@@ -58,7 +52,7 @@ HttpResponse MetricsResponse(std::string text) {
 
 absl::StatusOr<std::unique_ptr<Endpoints>> Endpoints::Start(
     const ListenOptions& options, std::vector<HttpRoute> routes,
-    std::shared_ptr<grpc::Service> service) {
+    std::vector<std::shared_ptr<grpc::Service>> services) {
   std::unique_ptr<Endpoints> self(new Endpoints);
   routes.push_back(
       {"GET", "/health", [](const HttpRequest&) { return TextResponse(200, "ok\n"); }});
@@ -72,7 +66,7 @@ absl::StatusOr<std::unique_ptr<Endpoints>> Endpoints::Start(
   self->http_ = *std::move(http);
 
   auto grpc =
-      GrpcServer::Start({.host = options.host, .port = options.grpc_port}, {std::move(service)});
+      GrpcServer::Start({.host = options.host, .port = options.grpc_port}, std::move(services));
   if (!grpc.ok()) return WithAdvice(grpc.status(), "--grpc-port");
   self->grpc_ = *std::move(grpc);
 
@@ -86,9 +80,9 @@ void Endpoints::SetReady(bool ready) {
   ready_ = ready;
 }
 
-void Endpoints::Shutdown() {
-  http_->Shutdown(kShutdownGrace);
-  grpc_->Shutdown(absl::ToChronoMilliseconds(kShutdownGrace));
+void Endpoints::Shutdown(absl::Duration grace) {
+  http_->Shutdown(grace);
+  grpc_->Shutdown(absl::ToChronoMilliseconds(grace));
 }
 
 }  // namespace baton

@@ -11,11 +11,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "services/cli/commands.h"
 #include "services/grpc/server.h"
 #include "services/http/server.h"
 
 namespace baton {
+
+inline constexpr absl::Duration kShutdownGrace = absl::Seconds(1);
 
 // Both are HOST:PORT.
 struct Addresses {
@@ -31,17 +34,17 @@ HttpResponse MetricsResponse(std::string text);
 
 class Endpoints {
  public:
-  // Serves `routes`, /health and /ready over HTTP, and `service` over gRPC. Starts unready.
-  static absl::StatusOr<std::unique_ptr<Endpoints>> Start(const ListenOptions& options,
-                                                          std::vector<HttpRoute> routes,
-                                                          std::shared_ptr<grpc::Service> service);
+  // Serves `routes`, /health and /ready over HTTP, and `services` over gRPC. Starts unready.
+  static absl::StatusOr<std::unique_ptr<Endpoints>> Start(
+      const ListenOptions& options, std::vector<HttpRoute> routes,
+      std::vector<std::shared_ptr<grpc::Service>> services);
 
   const Addresses& addresses() const { return addresses_; }
 
   // Sets /ready and gRPC health together. From any one thread at a time.
   void SetReady(bool ready);
-  // Gives responses that are complete a moment to reach their clients, and closes both ports.
-  void Shutdown();
+  // Gives responses that are complete `grace` to reach their clients, and closes both ports.
+  void Shutdown(absl::Duration grace = kShutdownGrace);
 
  private:
   Endpoints() = default;

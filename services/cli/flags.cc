@@ -1,10 +1,12 @@
 #include "services/cli/flags.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <functional>
+#include <iterator>
 #include <limits>
 #include <numeric>
 #include <optional>
@@ -21,6 +23,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "services/grpc/address.h"
 #include "services/metrics/exposition.h"
 
 namespace baton {
@@ -65,12 +68,27 @@ CLI::Validator NonNegative() {
   return Real("a number that is not negative", [](double number) { return number >= 0; });
 }
 
+// Up to about a year, so that a deadline never overflows a clock.
+CLI::Validator Seconds() {
+  return Real("seconds, from 0 to 3e7",
+              [](double seconds) { return seconds >= 0 && seconds <= 3e7; });
+}
+
+CLI::Validator PositiveSeconds() {
+  return Real("seconds, above 0 and at most 3e7",
+              [](double seconds) { return seconds > 0 && seconds <= 3e7; });
+}
+
 CLI::Validator Address() {
   return Expect("HOST:PORT", [](const std::string& value) {
-    const size_t colon = value.rfind(':');
-    int port = 0;
-    return colon != std::string::npos && colon > 0 && value.find('/') == std::string::npos &&
-           absl::SimpleAtoi(value.substr(colon + 1), &port) && port > 0 && port <= kMaxPort;
+    const absl::StatusOr<WorkerTarget> target = ParseWorkerTarget(value);
+    return target.ok() && !target->is_dns;
+  });
+}
+
+CLI::Validator OneOf(const std::vector<std::string>& names) {
+  return Expect("one of " + absl::StrJoin(names, ", "), [names](const std::string& value) {
+    return std::ranges::find(names, value) != names.end();
   });
 }
 
@@ -84,13 +102,20 @@ CLI::Option* AddChoice(CLI::App& app, const std::string& flag, T& field, const s
   const auto set = [&field, choices](const std::string& value) {
     field = std::ranges::find(choices, value, &std::pair<std::string, T>::first)->second;
   };
-  const auto is_known = [names](const std::string& value) {
-    return std::ranges::find(names, value) != names.end();
-  };
   return app.add_option_function<std::string>(flag, set, help)
-      ->check(Expect("one of " + absl::StrJoin(names, ", "), is_known))
+      ->check(OneOf(names))
       ->type_name(absl::StrJoin(names, "|"))
       ->default_str(names.front());
+}
+
+CLI::Option* AddSeconds(CLI::App& app, const std::string& flag, std::chrono::milliseconds& field,
+                        const std::string& help) {
+  using Duration = std::chrono::duration<double>;
+  const auto set = [&field](double seconds) {
+    field = std::chrono::ceil<std::chrono::milliseconds>(Duration(seconds));
+  };
+  return app.add_option_function<double>(flag, set, help)
+      ->default_str(absl::StrCat(Duration(field).count()));
 }
 
 void AddSourceFlags(CLI::App& app, ModelSource& source) {
@@ -115,7 +140,20 @@ void AddListenFlags(CLI::App& app, ListenOptions& options) {
 
 void AddRouterFlags(CLI::App& app, RouterOptions& options) {
   app.option_defaults()->group("Router");
-  app.add_option("--max-queued-requests", options.max_queued_requests,
+  DispatchOptions& dispatch = options.dispatch;
+  AddChoice(app, "--routing", dispatch.routing, "How a request's worker is chosen",
+            {{"cache-aware", RoutingPolicy::kCacheAware},
+             {"least-load", RoutingPolicy::kLeastLoad},
+             {"round-robin", RoutingPolicy::kRoundRobin}});
+  app.add_flag("--failover,!--no-failover", dispatch.failover,
+               "Continue a lost worker's requests on another. Default: on");
+  AddSeconds(app, "--worker-timeout", dispatch.worker_timeout,
+             "Seconds of silence after which a worker counts as frozen")
+      ->check(PositiveSeconds());
+  AddSeconds(app, "--outage-timeout", dispatch.no_worker_timeout,
+             "Seconds that requests wait once their model has no worker left")
+      ->check(Seconds());
+  app.add_option("--max-queued-requests", dispatch.max_queued_requests,
                  "Requests that may wait for a worker; one more gets 429")
       ->transform(Integer(1));
   app.add_option("--max-stream-buffer-bytes", options.max_stream_buffer_bytes,
@@ -179,6 +217,26 @@ void AddEngineFlags(CLI::App& app, EngineOptions& options) {
                "Reuse the KV blocks of equal prefixes. Default: on");
   app.add_flag("--enforce-eager", options.enforce_eager,
                "Launch every kernel by itself, instead of replaying CUDA graphs");
+  app.add_flag(
+      "--deterministic", options.deterministic,
+      "Give a request the same output in any batch, from any cache and on any like worker");
+  app.add_option("--swap-space", options.swap_space,
+                 "GiB of host memory per worker that keep evicted KV blocks; 0 is none")
+      ->check(Real("GiB, from 0 to 65536", [](double gib) { return gib >= 0 && gib <= 65536; }));
+  app.add_option("--step-timeout", options.step_timeout,
+                 "Seconds after which a step counts as stuck, which ends the worker")
+      ->check(PositiveSeconds());
+  app.add_option("--handoff-buffer-mb", options.handoff_buffer_mb,
+                 "MiB through which KV blocks pass between workers; 0 turns hand-off off. Default: "
+                 "chosen for the device")
+      ->transform(Integer(0));
+  app.add_option("--handoff-timeout", options.handoff_timeout,
+                 "Seconds for which a hand-off may make no progress")
+      ->check(PositiveSeconds());
+}
+
+void AddDrainFlag(CLI::App& app, double& seconds, const std::string& help) {
+  app.add_option("--drain-timeout", seconds, help)->check(Seconds());
 }
 
 void AddFlags(CLI::App& app, ServeCommand& command) {
@@ -186,32 +244,68 @@ void AddFlags(CLI::App& app, ServeCommand& command) {
   AddModelFlags(app, command.model);
   app.add_option("--workers", command.workers, "Worker processes, each with a copy of the model")
       ->transform(Integer(1, 256));
+  app.add_option("--roles", command.roles, "The role of each worker, such as prefill,decode")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->allow_extra_args(false)
+      ->delimiter(',')
+      ->check(OneOf({"both", "prefill", "decode"}))
+      ->type_name("ROLE,...")
+      ->default_str("");
+  AddDrainFlag(app, command.drain_timeout, "Seconds that open requests get after SIGTERM");
   AddListenFlags(app, command.listen);
   AddEngineFlags(app, command.model.engine);
   AddRouterFlags(app, command.router);
 }
 
 void AddFlags(CLI::App& app, RouterCommand& command) {
-  app.add_option("--worker", command.workers, "The gRPC address of each worker")
+  const auto set_workers = [&command](const std::vector<std::string>& values) {
+    for (const std::string& value : values) command.workers.push_back(*ParseWorkerTarget(value));
+  };
+  const auto check = [](const std::string& value) {
+    return std::string(ParseWorkerTarget(value).status().message());
+  };
+  app.add_option_function<std::vector<std::string>>(
+         "--worker", set_workers,
+         "The gRPC address of each worker, or dns:///NAME:PORT for all the addresses of a name")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->delimiter(',')
-      ->check(Address())
+      ->check(check)
       ->type_name("HOST:PORT")
       ->default_str("");
+  AddDrainFlag(app, command.drain_timeout, "Seconds that open requests get after SIGTERM");
   AddListenFlags(app, command.listen);
   AddRouterFlags(app, command.router);
 }
 
 void AddFlags(CLI::App& app, WorkerCommand& command) {
   AddModelFlags(app, command.model);
+  AddChoice(app, "--role", command.model.engine.role, "The part of a request that routers give it",
+            {{"both", WorkerRole::kBoth},
+             {"prefill", WorkerRole::kPrefill},
+             {"decode", WorkerRole::kDecode}});
+  AddDrainFlag(app, command.drain_timeout, "Seconds that its sequences get to move after SIGTERM");
   AddListenFlags(app, command.listen);
   AddEngineFlags(app, command.model.engine);
 }
 
-void AddClientFlags(CLI::App& app, std::string& target, std::string& model) {
+void AddTargetFlag(CLI::App& app, std::string& target) {
   app.add_option("--target", target, "The router's gRPC address")
       ->check(Address())
       ->type_name("HOST:PORT");
+}
+
+void AddFlags(CLI::App& app, StatusCommand& command) {
+  AddTargetFlag(app, command.target);
+  app.add_flag("--json", command.json, "Print one JSON object instead of a table");
+}
+
+void AddFlags(CLI::App& app, DrainCommand& command) {
+  app.add_option("WORKER", command.worker, "Its address or id, as `baton status` shows them");
+  AddTargetFlag(app, command.target);
+}
+
+void AddClientFlags(CLI::App& app, std::string& target, std::string& model) {
+  AddTargetFlag(app, target);
   app.add_option("--model", model, "The model to ask, if the router has several");
 }
 
@@ -319,7 +413,7 @@ absl::Status ApplyVariable(CLI::Option& option, const std::string& name, const s
       return absl::InvalidArgumentError(absl::StrCat("expected 1 or 0, got '", value, "'"));
     }
     option.add_result(option.get_flag_value(name, on ? "true" : "false"));
-  } else if (option.get_expected_max() > 1) {
+  } else if (option.get_delimiter() != '\0') {
     for (const auto item : absl::StrSplit(value, absl::ByAnyChar(", \t\r\n"), absl::SkipEmpty())) {
       option.add_result(std::string(item));
     }
@@ -352,8 +446,8 @@ absl::Status ApplyEnvironment(CLI::App& app) {
 absl::Status RequireArguments(const CLI::App& app, std::string_view usage) {
   for (const CLI::Option* option : app.get_options()) {
     const std::string name = option->get_name();
-    const bool needed =
-        (name == "MODEL" || name == "--worker") && option->get_default_str().empty();
+    const bool needed = (name == "MODEL" || name == "WORKER" || name == "--worker") &&
+                        option->get_default_str().empty();
     if (needed && option->count() == 0) {
       return absl::InvalidArgumentError(
           absl::StrCat(name, " is missing. See `", usage, " --help`."));
@@ -362,9 +456,22 @@ absl::Status RequireArguments(const CLI::App& app, std::string_view usage) {
   return absl::OkStatus();
 }
 
+// --roles also gives the number of workers.
+absl::Status CountWorkers(const CLI::App& serve, ServeCommand& command) {
+  if (command.roles.empty()) return absl::OkStatus();
+  if (serve.count("--workers") > 0 && command.workers != std::ssize(command.roles)) {
+    return absl::InvalidArgumentError(absl::StrCat("--roles names ", command.roles.size(),
+                                                   " workers, but --workers is ", command.workers));
+  }
+  command.workers = static_cast<int>(command.roles.size());
+  return absl::OkStatus();
+}
+
 void DescribeWorkers(const CLI::App& serve, const CLI::App& worker, ServeCommand& command) {
   for (const CLI::Option* option : serve.get_options()) {
-    const bool shared = option->get_group() == kEngineGroup || option->get_name() == "--log-level";
+    const std::string name = option->get_name();
+    const bool shared =
+        option->get_group() == kEngineGroup || name == "--log-level" || name == "--drain-timeout";
     if (!shared || option->count() == 0) continue;
     command.worker_flags.push_back(
         absl::StrCat("--", option->get_lnames().front(), "=", option->results().back()));
@@ -400,6 +507,8 @@ absl::StatusOr<Invocation> ParseInvocation(int argc, const char* const* argv) {
   ServeCommand serve;
   RouterCommand router;
   WorkerCommand worker;
+  StatusCommand status;
+  DrainCommand drain;
   ChatCommand chat;
   PullCommand pull;
   TokenizeCommand tokenize;
@@ -414,6 +523,8 @@ absl::StatusOr<Invocation> ParseInvocation(int argc, const char* const* argv) {
   add("serve", serve, "Serve a model: a router and its worker processes");
   add("router", router, "Serve the API, in front of workers that run elsewhere");
   add("worker", worker, "Run a model for routers");
+  add("status", status, "Show the workers of a running router");
+  add("drain", drain, "Move a worker's requests to others, and stop it");
   add("chat", chat, "Talk to a running server");
   add("pull", pull, "Download a model, and print its folder");
   add("tokenize", tokenize, "Print the token ids of standard input");
@@ -436,6 +547,7 @@ absl::StatusOr<Invocation> ParseInvocation(int argc, const char* const* argv) {
     ABSL_RETURN_IF_ERROR(RefuseUnknownArguments(*flags, usage));
     ABSL_RETURN_IF_ERROR(ApplyEnvironment(*flags));
     ABSL_RETURN_IF_ERROR(RequireArguments(*flags, usage));
+    ABSL_RETURN_IF_ERROR(CountWorkers(*app.get_subcommand("serve"), serve));
     DescribeWorkers(*app.get_subcommand("serve"), *app.get_subcommand("worker"), serve);
     choose();
     return invocation;

@@ -16,8 +16,8 @@ struct PrintCommand {
 };
 
 struct Invocation {
-  std::variant<PrintCommand, ServeCommand, RouterCommand, WorkerCommand, ChatCommand, PullCommand,
-               TokenizeCommand, BenchCommand>
+  std::variant<PrintCommand, ServeCommand, RouterCommand, WorkerCommand, StatusCommand,
+               DrainCommand, ChatCommand, PullCommand, TokenizeCommand, BenchCommand>
       command;
   absl::LogSeverityAtLeast log_level = absl::LogSeverityAtLeast::kInfo;
 };

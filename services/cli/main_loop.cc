@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <cstdint>
 #include <ctime>
 #include <span>
 #include <vector>
@@ -19,14 +20,30 @@
 namespace baton {
 namespace {
 
+// Signals this close together are one request: `timeout` signals a process and then its group.
+constexpr int64_t kSignalEchoNanoseconds = 100'000'000;
+
 // A signal handler can reach nothing but globals.
 std::atomic<int> wake_descriptor = -1;
 std::atomic<bool> deferring = false;
-std::atomic<bool> stop_signalled = false;
+std::atomic<bool> stop_now = false;
+std::atomic<int64_t> first_sigterm_nanoseconds = 0;
+
+// Unlike the clocks of the libraries, safe in a signal handler.
+int64_t MonotonicNanoseconds() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
+}
 
 void OnStopSignal(int signal) {
-  // A second SIGTERM is no sign of impatience: `timeout` sends one to the process and to its group.
-  if (!deferring || (stop_signalled.exchange(true) && signal == SIGINT)) _exit(0);
+  if (!deferring || (signal == SIGINT && stop_now.exchange(true))) _exit(0);
+  if (signal == SIGTERM) {
+    const int64_t now = MonotonicNanoseconds();
+    int64_t first = 0;
+    const bool is_first = first_sigterm_nanoseconds.compare_exchange_strong(first, now);
+    if (!is_first && now - first > kSignalEchoNanoseconds) stop_now = true;
+  }
   const int saved_errno = errno;
   eventfd_write(wake_descriptor, 1);
   errno = saved_errno;
@@ -51,7 +68,10 @@ MainLoop::~MainLoop() { close(wake_descriptor.exchange(-1)); }
 
 void MainLoop::DeferStopSignals() { deferring = true; }
 
-bool MainLoop::stop_requested() const { return stop_signalled; }
+StopRequest MainLoop::stop_request() const {
+  if (stop_now) return StopRequest::kNow;
+  return first_sigterm_nanoseconds != 0 ? StopRequest::kDrain : StopRequest::kNone;
+}
 
 void MainLoop::Wake() const { eventfd_write(wake_descriptor, 1); }
 

@@ -8,6 +8,12 @@
 
 namespace baton {
 
+enum class StopRequest {
+  kNone,
+  kDrain,  // SIGTERM: finish or hand over what is under way.
+  kNow,    // SIGINT, or a further SIGTERM.
+};
+
 class MainLoop {
  public:
   // From here on SIGINT and SIGTERM end the process at once with status 0, since a download or a
@@ -18,9 +24,9 @@ class MainLoop {
   MainLoop(const MainLoop&) = delete;
   MainLoop& operator=(const MainLoop&) = delete;
 
-  // From here on a stop signal only sets stop_requested. A second Ctrl-C still ends the process.
+  // From here on a stop signal only sets stop_request. A Ctrl-C after kNow still ends the process.
   void DeferStopSignals();
-  bool stop_requested() const;
+  StopRequest stop_request() const;
 
   // Ends the current Sleep, or the next.
   void Wake() const;

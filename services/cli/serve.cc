@@ -1,6 +1,7 @@
 // `baton serve`: a router in this process, and supervised workers in child processes.
 #include <algorithm>
 #include <cerrno>
+#include <cstddef>
 #include <filesystem>
 #include <iostream>
 #include <memory>
@@ -9,9 +10,9 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cuda_loader.h"
 #include "services/cli/commands.h"
@@ -77,8 +78,7 @@ std::vector<std::string> WorkerCommandLine(const ServeCommand& command, const En
 
 absl::Status Announce(const std::string& model, const Addresses& addresses) {
   ABSL_RETURN_IF_ERROR(Print(FormatAnnouncement("Baton is serving " + model, addresses)));
-  const std::string target =
-      addresses.grpc == ChatCommand().target ? "" : " --target " + addresses.grpc;
+  const std::string target = addresses.grpc == kDefaultTarget ? "" : " --target " + addresses.grpc;
   std::cerr << absl::StrCat("Try it in another terminal:  ", program_invocation_name, " chat",
                             target, "\nOpenAI clients take the base URL http://", addresses.http,
                             "/v1\n");
@@ -102,6 +102,9 @@ absl::Status Run(const ServeCommand& command) {
   for (const std::vector<std::string>& flags : placement.flags) {
     options.command_lines.push_back(WorkerCommandLine(command, engine, flags));
   }
+  for (size_t index = 0; index < command.roles.size(); ++index) {
+    options.command_lines[index].push_back("--role=" + command.roles[index]);
+  }
   options.on_up = [&](int index, const Addresses& addresses) {
     scraper.Add(index, addresses.http);
     node->Link(index, addresses.grpc);
@@ -116,16 +119,14 @@ absl::Status Run(const ServeCommand& command) {
   // Before the workers go, or the router would take that for a failure.
   const absl::Cleanup stop_router = [&node] { node->Stop(); };
   bool announced = false;
-  while (!loop.stop_requested()) {
-    ABSL_RETURN_IF_ERROR(supervisor.Step(loop));
+  return node->Run(absl::Seconds(command.drain_timeout), [&](absl::Time deadline) -> absl::Status {
+    ABSL_RETURN_IF_ERROR(supervisor.Step(loop, deadline));
+    for (const std::string& address : node->TakeSilentWorkers()) supervisor.Kill(address);
+    if (announced) return absl::OkStatus();
     ABSL_RETURN_IF_ERROR(node->refusal());
-    if (!announced && node->num_workers() == command.workers) {
-      ABSL_RETURN_IF_ERROR(Announce(engine.served_model_name, node->addresses()));
-      announced = true;
-    }
-  }
-  LOG(INFO) << "Stopping";
-  return absl::OkStatus();
+    announced = node->num_workers() == command.workers;
+    return announced ? Announce(engine.served_model_name, node->addresses()) : absl::OkStatus();
+  });
 }
 
 }  // namespace baton

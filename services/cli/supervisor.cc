@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <iterator>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -17,9 +19,10 @@ namespace baton {
 namespace {
 
 constexpr absl::Duration kMinRestartDelay = absl::Milliseconds(250);
-constexpr absl::Duration kMaxRestartDelay = absl::Seconds(30);
+// Well within the time for which requests wait for a worker.
+constexpr absl::Duration kMaxRestartDelay = absl::Seconds(8);
 // A worker that stayed up this long is no longer failing repeatedly.
-constexpr absl::Duration kHealthyUptime = absl::Minutes(1);
+constexpr absl::Duration kHealthyUptime = absl::Seconds(10);
 constexpr absl::Duration kStopTimeout = absl::Seconds(5);
 
 }  // namespace
@@ -29,7 +32,7 @@ Supervisor::Supervisor(SupervisorOptions options)
 
 Supervisor::~Supervisor() {
   std::erase_if(workers_, [](const Worker& worker) { return worker.process == nullptr; });
-  for (const Worker& worker : workers_) worker.process->Terminate();
+  for (const Worker& worker : workers_) worker.process->Signal(SIGTERM);
   const absl::Time deadline = absl::Now() + kStopTimeout;
   for (const Worker& worker : workers_) {
     while (!worker.process->ending() && absl::Now() < deadline) {
@@ -39,9 +42,8 @@ Supervisor::~Supervisor() {
   }
 }
 
-absl::Status Supervisor::Step(const MainLoop& loop) {
+absl::Status Supervisor::Step(const MainLoop& loop, absl::Time deadline) {
   std::vector<int> descriptors;
-  absl::Time next_start = absl::InfiniteFuture();
   for (int index = 0; index < std::ssize(workers_); ++index) {
     const Worker& worker = workers_[index];
     if (worker.process == nullptr && worker.start_time <= absl::Now()) {
@@ -50,16 +52,24 @@ absl::Status Supervisor::Step(const MainLoop& loop) {
     if (worker.process != nullptr) {
       descriptors.push_back(worker.process->descriptor());
     } else {
-      next_start = std::min(next_start, worker.start_time);
+      deadline = std::min(deadline, worker.start_time);
     }
     if (options_.start_in_turn && !worker.was_ever_up) break;
   }
 
-  loop.Sleep(descriptors, next_start);
+  const StopRequest earlier_request = loop.stop_request();
+  loop.Sleep(descriptors, deadline);
   // A service manager signals parent and children at once, and that is no failure.
-  if (loop.stop_requested()) return absl::OkStatus();
+  if (loop.stop_request() != earlier_request) return absl::OkStatus();
   for (int index = 0; index < std::ssize(workers_); ++index) ABSL_RETURN_IF_ERROR(Poll(index));
   return absl::OkStatus();
+}
+
+void Supervisor::Kill(const std::string& grpc_address) {
+  const auto worker = std::ranges::find(workers_, grpc_address, &Worker::grpc_address);
+  if (worker == workers_.end()) return;
+  LOG(WARNING) << "Killing worker " << worker - workers_.begin() << ", which has stopped answering";
+  worker->process->Signal(SIGKILL);
 }
 
 absl::Status Supervisor::Start(int index) {
@@ -77,6 +87,7 @@ absl::Status Supervisor::Poll(int index) {
   for (const std::string& line : worker.process->Poll()) {
     if (const std::optional<Addresses> addresses = ParseAnnouncement(line)) {
       worker.up_since = absl::Now();
+      worker.grpc_address = addresses->grpc;
       worker.was_ever_up = true;
       options_.on_up(index, *addresses);
     }
@@ -96,7 +107,13 @@ absl::Status Supervisor::OnEnd(int index, const std::string& ending) {
   const absl::Time up_since = std::exchange(worker.up_since, absl::InfiniteFuture());
   if (up_since != absl::InfiniteFuture()) options_.on_down(index);
 
-  worker.process = nullptr;
+  worker.grpc_address.clear();
+  const std::unique_ptr<ChildProcess> process = std::move(worker.process);
+  if (up_since != absl::InfiniteFuture() && process->succeeded()) {
+    LOG(INFO) << "Worker " << index << " has drained; restarting it";
+    worker.start_time = now;
+    return absl::OkStatus();
+  }
   worker.restart_delay =
       now - up_since >= kHealthyUptime
           ? kMinRestartDelay

@@ -34,16 +34,20 @@ class Supervisor {
   // Asks the workers to stop, and kills those that have not within a few seconds.
   ~Supervisor();
 
-  // Starts the workers that are due, sleeps on `loop` until something happens, and deals with it.
-  // Fails if a worker ends before it was ever up, since trying again would not help. One that ends
-  // later is restarted, after a pause that grows while it keeps failing.
-  absl::Status Step(const MainLoop& loop);
+  // Starts the workers that are due, sleeps on `loop` until something happens or `deadline`, and
+  // deals with it. Fails if a worker ends before it was ever up, since trying again would not help.
+  // One that ends later is restarted, after a pause that grows while it keeps failing.
+  absl::Status Step(const MainLoop& loop, absl::Time deadline);
+
+  // Kills the worker that is up at this gRPC address, if there is one. It is then restarted.
+  void Kill(const std::string& grpc_address);
 
  private:
   struct Worker {
     std::unique_ptr<ChildProcess> process;  // Null until `start_time`.
     absl::Time start_time = absl::InfinitePast();
     absl::Time up_since = absl::InfiniteFuture();  // In the future unless it is up.
+    std::string grpc_address;                      // Empty unless it is up.
     bool was_ever_up = false;
     absl::Duration restart_delay;
   };

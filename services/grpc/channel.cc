@@ -46,4 +46,11 @@ absl::Status FromGrpcStatus(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
+absl::Status NoRouterError(const std::string& target, const grpc::Status& cause) {
+  return absl::UnavailableError(
+      absl::StrCat("no Baton router answers at ", target,
+                   ". Start one with `baton serve`, or give its gRPC address with --target. (",
+                   cause.error_message(), ")"));
+}
+
 }  // namespace baton

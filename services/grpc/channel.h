@@ -21,4 +21,7 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address);
 grpc::Status ToGrpcStatus(const absl::Status& status);
 absl::Status FromGrpcStatus(const grpc::Status& status);
 
+// What a client command says when its first call to --target has failed with `cause`.
+absl::Status NoRouterError(const std::string& target, const grpc::Status& cause);
+
 }  // namespace baton

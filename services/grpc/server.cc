@@ -4,7 +4,6 @@
 #include <tuple>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "grpc/health/v1/health.pb.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
@@ -13,6 +12,7 @@
 #include "grpcpp/impl/server_builder_option.h"
 #include "grpcpp/impl/server_builder_plugin.h"
 #include "grpcpp/impl/server_initializer.h"
+#include "services/grpc/address.h"
 
 namespace baton {
 namespace {
@@ -49,11 +49,6 @@ class CollectNames final : public grpc::ServerBuilderOption {
  private:
   std::vector<std::string>& names_;
 };
-
-std::string JoinHostPort(const std::string& host, int port) {
-  const bool is_bare_ipv6 = absl::StrContains(host, ':') && !host.starts_with('[');
-  return is_bare_ipv6 ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
-}
 
 }  // namespace
 

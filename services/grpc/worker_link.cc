@@ -1,17 +1,13 @@
 #include "services/grpc/worker_link.h"
 
-#include <chrono>
-#include <condition_variable>
+#include <cstddef>
 #include <deque>
-#include <mutex>
+#include <memory>
 #include <optional>
-#include <stop_token>
-#include <thread>
 #include <utility>
 
 #include "absl/log/log.h"
 #include "absl/status/status.h"
-#include "absl/synchronization/notification.h"
 #include "baton/v1/worker.grpc.pb.h"
 #include "grpcpp/grpcpp.h"
 #include "router/router.h"
@@ -25,41 +21,88 @@ constexpr std::chrono::milliseconds kRetryDelay(200);
 // A refused worker may become acceptable, as when the last worker of an older model leaves, but
 // each try costs a model card.
 constexpr std::chrono::milliseconds kRetryDelayAfterRefusal(3000);
+// An address that led to an attached worker may come to lead to another, as behind a balancer.
+constexpr std::chrono::milliseconds kRetryDelayAfterDuplicate(30'000);
 // Messages are joined only up to this size, so that a batch never passes the worker's limit.
 constexpr size_t kMaxBatchBytes = size_t{4} << 20;
 
+struct Ending {
+  enum Kind {
+    kUnreached,  // No Hello came.
+    kDuplicate,  // Another link has the worker.
+    kRefused,
+    kLost,
+    kDrained,
+  };
+
+  Kind kind = kUnreached;
+  absl::Status cause;
+  std::string worker_id;
+};
+
+void LogEnding(const std::string& address, const Ending& ending, bool is_news) {
+  switch (ending.kind) {
+    case Ending::kUnreached:
+      LOG_IF(INFO, is_news) << "Waiting for worker " << address << ": " << ending.cause.message();
+      break;
+    case Ending::kDuplicate:
+      LOG_IF(INFO, is_news) << "Worker " << address << " is attached under another address";
+      break;
+    case Ending::kRefused:
+      LOG_IF(ERROR, is_news) << "Refused worker " << address << ": " << ending.cause.message();
+      break;
+    case Ending::kLost:
+      LOG(WARNING) << "Lost worker " << address << ": " << ending.cause.message();
+      break;
+    case Ending::kDrained:
+      LOG(INFO) << "Worker " << address << " has left";
+      break;
+  }
+}
+
+// Returns early when a stop is requested.
+void Sleep(std::chrono::milliseconds time, const std::stop_token& stop) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, time, [] { return false; });
+}
+
+}  // namespace
+
 // One Attach call, from its start to its end. It carries the worker's messages to the router on
 // gRPC's threads, and the router's to the worker without ever waiting.
-class Stream final : public grpc::ClientBidiReactor<v1::RouterMessage, v1::WorkerMessage>,
-                     public WorkerChannel,
-                     public std::enable_shared_from_this<Stream> {
+//
+// A write to a frozen peer can keep even a cancelled call open until the connection times out. So
+// the stream owns itself until gRPC is done, and once it has an ending it leaves `link_` alone.
+class WorkerLink::Stream final
+    : public grpc::ClientBidiReactor<v1::RouterMessage, v1::WorkerMessage>,
+      public WorkerChannel,
+      public std::enable_shared_from_this<Stream> {
  public:
-  Stream(Router& router, std::string address) : router_(router), address_(std::move(address)) {}
+  explicit Stream(WorkerLink& link) : link_(link) {}
 
-  // Returns why the call ended, once it has and the worker is detached. Unless `wait_for_ready`, it
-  // ends at once if there is no connection to be had.
-  absl::Status Run(v1::Worker::Stub& stub, bool wait_for_ready, const std::stop_token& stop) {
+  // Returns once the stream has ended and the worker is detached. Unless `wait_for_ready`, it ends
+  // at once if there is no connection to be had.
+  Ending Run(v1::Worker::Stub& stub, bool wait_for_ready, const std::stop_token& stop) {
+    self_ = shared_from_this();
     context_.set_wait_for_ready(wait_for_ready);
     stub.async()->Attach(&context_, this);
     // Writes start outside any reaction, so the call must be kept open for them.
     AddHold();
     StartRead(&incoming_);
     StartCall();
-    {
-      const std::stop_callback on_stop(stop, [this] { context_.TryCancel(); });
-      done_.WaitForNotification();
-    }
-    absl::Status status =
-        stop.stop_requested() ? absl::CancelledError("the router is stopping") : EndStatus();
-    if (worker_.has_value()) router_.DetachWorker(*worker_, status);
-    return status;
-  }
 
-  // Valid after Run.
-  bool was_attached() const { return worker_.has_value(); }
-  bool was_refused() const {
-    const std::lock_guard lock(mutex_);
-    return !refusal_.ok();
+    std::unique_lock lock(mutex_);
+    ended_.wait(lock, stop, [this] { return ending_.has_value(); });
+    End(Ending::kLost, absl::CancelledError("the router is stopping"));
+    lock.unlock();
+    context_.TryCancel();
+    if (worker_.has_value()) {
+      link_.router_.DetachWorker(*worker_, ending_->cause);
+      link_.attached_ = false;
+      if (link_.options_.claims != nullptr) link_.options_.claims->Release(worker_id_);
+    }
+    return *ending_;
   }
 
   void Send(v1::RouterMessage message) override {
@@ -67,7 +110,8 @@ class Stream final : public grpc::ClientBidiReactor<v1::RouterMessage, v1::Worke
     std::unique_lock lock(mutex_);
     if (read_ended_) return;
     if (!outbox_.empty() && outbox_.back().bytes + bytes <= kMaxBatchBytes) {
-      // This may move a submit ahead of a cancel, which is harmless: no id is used twice.
+      // This may move a submit or a fetch ahead of a cancel or a release, which is harmless: no id
+      // is used after its end.
       outbox_.back().message.MergeFrom(message);
       outbox_.back().bytes += bytes;
     } else {
@@ -77,11 +121,13 @@ class Stream final : public grpc::ClientBidiReactor<v1::RouterMessage, v1::Worke
   }
 
   void Refuse(const absl::Status& cause) override {
-    {
-      const std::lock_guard lock(mutex_);
-      refusal_ = cause;
-    }
-    context_.TryCancel();
+    const std::lock_guard lock(mutex_);
+    End(Ending::kRefused, cause);
+  }
+
+  void Drop(const absl::Status& cause) override {
+    const std::lock_guard lock(mutex_);
+    End(Ending::kLost, cause);
   }
 
  private:
@@ -91,20 +137,14 @@ class Stream final : public grpc::ClientBidiReactor<v1::RouterMessage, v1::Worke
   };
 
   void OnReadDone(bool ok) override {
+    std::unique_lock lock(mutex_);
     if (!ok) {
-      std::unique_lock lock(mutex_);
       read_ended_ = true;
       if (!writing_) WriteNext(std::move(lock));
       return;
     }
-    if (!worker_.has_value() && incoming_.has_hello()) {
-      worker_ =
-          router_.AttachWorker(address_, std::move(*incoming_.mutable_hello()), shared_from_this());
-    } else if (worker_.has_value() && incoming_.has_report()) {
-      router_.DeliverReport(*worker_, std::move(*incoming_.mutable_report()));
-    } else {
-      Refuse(absl::InternalError("it did not send one Hello and then Reports"));
-    }
+    if (!ending_.has_value()) Deliver();
+    lock.unlock();
     StartRead(&incoming_);
   }
 
@@ -112,8 +152,39 @@ class Stream final : public grpc::ClientBidiReactor<v1::RouterMessage, v1::Worke
   void OnWriteDone(bool) override { WriteNext(std::unique_lock(mutex_)); }
 
   void OnDone(const grpc::Status& status) override {
-    call_status_ = FromGrpcStatus(status);
-    done_.Notify();
+    const std::shared_ptr<Stream> self = std::move(self_);
+    const std::lock_guard lock(mutex_);
+    const absl::Status cause =
+        status.ok() ? absl::UnavailableError("it closed the stream") : FromGrpcStatus(status);
+    if (!worker_.has_value()) return End(Ending::kUnreached, cause);
+    End(status.ok() ? Ending::kDrained : Ending::kLost, cause);
+  }
+
+  // Under the mutex.
+  void Deliver() {
+    Router& router = link_.router_;
+    if (!worker_.has_value() && incoming_.has_hello()) {
+      worker_id_ = incoming_.hello().worker_id();
+      if (link_.options_.claims != nullptr && !link_.options_.claims->Claim(worker_id_)) {
+        return End(Ending::kDuplicate, absl::AlreadyExistsError(worker_id_));
+      }
+      link_.attached_ = true;
+      worker_ = router.AttachWorker(link_.address_, std::move(*incoming_.mutable_hello()),
+                                    shared_from_this());
+    } else if (worker_.has_value() && incoming_.has_report()) {
+      router.DeliverReport(*worker_, std::move(*incoming_.mutable_report()));
+    } else if (worker_.has_value() && incoming_.has_pong()) {
+      router.DeliverPong(*worker_);
+    } else {
+      End(Ending::kRefused, absl::InternalError("it did not send one Hello and then Reports"));
+    }
+  }
+
+  // Under the mutex. The first ending stands.
+  void End(Ending::Kind kind, const absl::Status& cause) {
+    if (ending_.has_value()) return;
+    ending_ = Ending{kind, cause, worker_id_};
+    ended_.notify_one();
   }
 
   // Called when no write is in flight. Starts one, or after the last read lets the call end.
@@ -131,65 +202,70 @@ class Stream final : public grpc::ClientBidiReactor<v1::RouterMessage, v1::Worke
     StartWrite(&outgoing_);
   }
 
-  absl::Status EndStatus() const {
-    const std::lock_guard lock(mutex_);
-    if (!refusal_.ok()) return refusal_;
-    return call_status_.ok() ? absl::UnavailableError("it closed the stream") : call_status_;
-  }
-
-  Router& router_;
-  const std::string address_;
+  WorkerLink& link_;
+  std::shared_ptr<Stream> self_;
   grpc::ClientContext context_;
-  absl::Notification done_;
-  // Written by reactions; read by Run after `done_`.
-  absl::Status call_status_;
-  std::optional<WorkerId> worker_;
   // gRPC's while a read or a write is in flight.
   v1::WorkerMessage incoming_;
   v1::RouterMessage outgoing_;
 
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
+  std::condition_variable_any ended_;
+  // These three do not change once there is an ending.
+  std::optional<Ending> ending_;
+  std::optional<WorkerId> worker_;
+  std::string worker_id_;
   std::deque<Batch> outbox_;
   bool writing_ = false;
   bool read_ended_ = false;
-  absl::Status refusal_;
 };
 
-// Returns early when a stop is requested.
-void Sleep(std::chrono::milliseconds time, const std::stop_token& stop) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any().wait_for(lock, stop, time, [] { return false; });
+bool WorkerClaims::Claim(const std::string& worker_id) {
+  const std::lock_guard lock(mutex_);
+  return worker_ids_.insert(worker_id).second;
 }
 
-void KeepAttached(Router& router, const std::string& address, const std::stop_token& stop) {
-  const auto stub = v1::Worker::NewStub(OpenChannel(address));
-  // The first try does not wait for a connection, so that a wrong address shows in the log.
-  absl::Status last_status;
-  while (!stop.stop_requested()) {
-    const auto stream = std::make_shared<Stream>(router, address);
-    const absl::Status status = stream->Run(*stub, /*wait_for_ready=*/!last_status.ok(), stop);
+void WorkerClaims::Release(const std::string& worker_id) {
+  const std::lock_guard lock(mutex_);
+  worker_ids_.erase(worker_id);
+  released_.notify_all();
+}
+
+void WorkerClaims::AwaitRelease(const std::string& worker_id, std::chrono::milliseconds patience,
+                                const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  released_.wait_for(lock, stop, patience, [&] { return !worker_ids_.contains(worker_id); });
+}
+
+WorkerLink::WorkerLink(Router& router, std::string address, WorkerLinkOptions options)
+    : router_(router),
+      address_(std::move(address)),
+      options_(std::move(options)),
+      thread_([this](const std::stop_token& stop) { KeepAttached(stop); }) {}
+
+void WorkerLink::KeepAttached(const std::stop_token& stop) {
+  std::unique_ptr<v1::Worker::Stub> stub;
+  absl::Status last_cause;
+  for (; !stop.stop_requested(); Sleep(kRetryDelay, stop)) {
+    if (!reconnects_) continue;
+    if (stub == nullptr) stub = v1::Worker::NewStub(OpenChannel(address_));
+    // The first try does not wait for a connection, so that a wrong address shows in the log.
+    const bool wait_for_ready = !last_cause.ok();
+    const Ending ending = std::make_shared<Stream>(*this)->Run(*stub, wait_for_ready, stop);
     if (stop.stop_requested()) return;
 
-    const bool is_news = status != last_status;
-    last_status = status;
-    if (stream->was_refused()) {
-      LOG_IF(ERROR, is_news) << "Refused worker " << address << ": " << status.message();
-    } else if (stream->was_attached()) {
-      LOG(WARNING) << "Lost worker " << address << ": " << status.message();
-    } else {
-      LOG_IF(INFO, is_news) << "Waiting for worker " << address << ": " << status.message();
+    const bool is_news = std::exchange(last_cause, ending.cause) != ending.cause;
+    LogEnding(address_, ending, is_news);
+    if (ending.kind == Ending::kDuplicate) {
+      options_.claims->AwaitRelease(ending.worker_id, kRetryDelayAfterDuplicate, stop);
+    } else if (ending.kind == Ending::kRefused) {
+      Sleep(kRetryDelayAfterRefusal, stop);
+    } else if (ending.kind != Ending::kUnreached || is_news) {
+      if (options_.on_failure) options_.on_failure();
     }
-    Sleep(stream->was_refused() ? kRetryDelayAfterRefusal : kRetryDelay, stop);
+    // Its connection may be one that a cut link has left open.
+    if (ending.kind == Ending::kLost) stub = nullptr;
   }
 }
-
-}  // namespace
-
-// The thread only starts streams, and sleeps while one is open.
-WorkerLink::WorkerLink(Router& router, std::string address)
-    : thread_([&router, address = std::move(address)](const std::stop_token& stop) {
-        KeepAttached(router, address, stop);
-      }) {}
 
 }  // namespace baton

@@ -1,10 +1,10 @@
 // The baton.v1.Worker service, as a thin layer over an engine. gRPC's threads only post to the
 // engine, and the engine's thread never waits on a socket: reports that arise while a write is
-// under way are merged into the next one.
+// under way are merged into the next one. Safe from any thread.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
-#include <functional>
 #include <memory>
 
 namespace grpc {
@@ -15,13 +15,31 @@ namespace baton {
 
 class Engine;
 
-// Output that a router may leave unread, as serialized: about a million tokens without logprobs.
-inline constexpr size_t kMaxUnreadReportBytes = size_t{16} << 20;
+struct WorkerServiceOptions {
+  // A router that leaves more than this unread, as serialized, loses its stream and its sequences.
+  // It is about a million tokens without logprobs. A stream's first report does not count.
+  size_t max_unread_bytes = size_t{16} << 20;
+  // Pings go unanswered while the engine has been at one step for this long.
+  std::chrono::duration<double> stuck_after = std::chrono::seconds(120);
+};
 
-// For GrpcServer::Start. `engine` is called from any thread. It returns null while the model is
-// loading, when routers get UNAVAILABLE, and after that an engine that outlives the server.
-// A router that falls more than `max_unread_bytes` behind loses its stream and its sequences.
-std::shared_ptr<grpc::Service> MakeWorkerService(std::function<Engine*()> engine,
-                                                 size_t max_unread_bytes = kMaxUnreadReportBytes);
+class WorkerService {
+ public:
+  explicit WorkerService(WorkerServiceOptions options = {});
+
+  // For GrpcServer::Start.
+  std::shared_ptr<grpc::Service> grpc_service() const;
+
+  // Until then, routers get UNAVAILABLE. `engine` must outlive the server.
+  void Open(Engine& engine);
+  // Refuses new routers, and ends each stream once the reports so far have been written.
+  void Close();
+
+  int num_routers() const;
+
+ private:
+  class Impl;
+  const std::shared_ptr<Impl> impl_;
+};
 
 }  // namespace baton

@@ -51,7 +51,6 @@ constexpr UnsupportedField kUnsupportedFields[] = {
     {"modalities", R"(["text"])"},
     {"moderation"},
     {"prediction"},
-    {"priority", "0"},
     {"prompt_embeds"},
     {"prompt_logprobs"},
     {"reasoning_effort"},
@@ -189,12 +188,20 @@ absl::Status ReadFormat(const JsonField& body, ReplyFormat& format) {
   return absl::OkStatus();
 }
 
+absl::Status ReadScheduling(const JsonField& body, v1::Scheduling& scheduling) {
+  ABSL_ASSIGN_OR_RETURN(*scheduling.mutable_user(), StringOrEmpty(body["user"]));
+  return Copy(body["priority"], scheduling, &v1::Scheduling::set_priority);
+}
+
 // What chat and completions have in common.
 template <typename Request>
 absl::Status ReadCall(const JsonField& body, OpenAiCall<Request>& call) {
   ABSL_ASSIGN_OR_RETURN(*call.request.mutable_model(), StringOrEmpty(body["model"]));
   ABSL_ASSIGN_OR_RETURN(*call.request.mutable_cache_salt(), StringOrEmpty(body["cache_salt"]));
   ABSL_RETURN_IF_ERROR(ReadSampling(body, *call.request.mutable_sampling()));
+  if (body["priority"].is_set() || body["user"].is_set()) {
+    ABSL_RETURN_IF_ERROR(ReadScheduling(body, *call.request.mutable_scheduling()));
+  }
   return ReadFormat(body, call.format);
 }
 

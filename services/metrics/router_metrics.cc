@@ -1,5 +1,6 @@
 #include "services/metrics/router_metrics.h"
 
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -32,6 +33,40 @@ prometheus::Counter& Ended(const SeriesFactory& make, const char* reason) {
 prometheus::Counter& Rejected(const SeriesFactory& make) {
   return make.Counter("request_rejected_total",
                       "Requests that were invalid, or found a full queue or no worker.");
+}
+
+constexpr std::pair<HandoffKind, const char*> kHandoffKinds[] = {
+    {HandoffKind::kSplit, "split"},
+    {HandoffKind::kDrain, "drain"},
+    {HandoffKind::kRebalance, "rebalance"},
+    {HandoffKind::kPrefixFetch, "prefix_fetch"},
+};
+
+constexpr std::pair<HandoffResult, const char*> kHandoffResults[] = {
+    {HandoffResult::kMoved, "moved"},
+    {HandoffResult::kFailed, "failed"},
+    {HandoffResult::kRefused, "refused"},
+    {HandoffResult::kAbandoned, "abandoned"},
+};
+
+// Those of one kind of hand-off.
+struct HandoffSeries {
+  std::map<HandoffResult, prometheus::Counter*> ended;
+  prometheus::Counter* bytes = nullptr;
+};
+
+std::map<HandoffKind, HandoffSeries> MakeHandoffSeries(const SeriesFactory& make) {
+  std::map<HandoffKind, HandoffSeries> all;
+  for (const auto& [kind, kind_name] : kHandoffKinds) {
+    HandoffSeries& series = all[kind];
+    for (const auto& [result, result_name] : kHandoffResults) {
+      series.ended[result] = &make.Counter("handoffs_total", "Hand-offs that have ended.",
+                                           {{"kind", kind_name}, {"result", result_name}});
+    }
+    series.bytes = &make.Counter("handoff_bytes_total", "KV that has moved between workers.",
+                                 {{"kind", kind_name}});
+  }
+  return all;
 }
 
 }  // namespace
@@ -78,6 +113,13 @@ struct RouterMetrics::Series {
       "request_prompt_tokens", "Prompt tokens of a completed request.", TokenBuckets());
   prometheus::Histogram& request_generation_tokens = make.Histogram(
       "request_generation_tokens", "Generated tokens of a completed request.", TokenBuckets());
+
+  prometheus::Counter& failovers =
+      make.Counter("failovers_total", "Times that a request lost its worker and was to go on.");
+  std::map<HandoffKind, HandoffSeries> handoffs = MakeHandoffSeries(make);
+  prometheus::Histogram& handoff_time =
+      make.Histogram("handoff_transfer_seconds", "The transfer time of a hand-off that moved KV.",
+                     SecondBuckets());
 
   prometheus::Counter& CounterOf(Outcome outcome) {
     switch (outcome) {
@@ -140,6 +182,16 @@ void RouterMetrics::OnGauges(std::string_view model, const ModelGauges& gauges) 
   series.waiting.Set(gauges.num_waiting);
   series.workers.Set(gauges.num_workers);
   series.kv_cache_usage.Set(gauges.kv_cache_usage);
+}
+
+void RouterMetrics::OnFailover(std::string_view model) { SeriesOf(model).failovers.Increment(); }
+
+void RouterMetrics::OnHandoff(std::string_view model, const HandoffStats& stats) {
+  Series& series = SeriesOf(model);
+  const HandoffSeries& of_kind = series.handoffs.at(stats.kind);
+  of_kind.ended.at(stats.result)->Increment();
+  of_kind.bytes->Increment(stats.bytes);
+  if (stats.bytes > 0) series.handoff_time.Observe(stats.seconds);
 }
 
 std::string RouterMetrics::Text() const {

@@ -27,6 +27,8 @@ class RouterMetrics final : public Observer {
               std::span<const double> output_gaps) override;
   void OnRequestEnd(std::string_view model, const RequestStats& stats) override;
   void OnGauges(std::string_view model, const ModelGauges& gauges) override;
+  void OnFailover(std::string_view model) override;
+  void OnHandoff(std::string_view model, const HandoffStats& stats) override;
 
   // In Prometheus's text format.
   std::string Text() const;

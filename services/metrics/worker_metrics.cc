@@ -1,5 +1,6 @@
 #include "services/metrics/worker_metrics.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -37,6 +38,29 @@ std::string WorkerMetricsText(std::string_view prefix, std::string_view model, i
   make.Counter("worker_generation_tokens_total", "Tokens that this worker has generated.")
       .Increment(stats.generation_tokens);
   make.Counter("worker_steps_total", "Forward passes.").Increment(stats.steps);
+  make.Counter("worker_prefill_tokens_total", "Tokens computed other than by decoding, each time.")
+      .Increment(stats.prefill_tokens);
+  make.Gauge("worker_draining", "1 once the worker has begun to drain.").Set(stats.draining);
+
+  make.Counter("kv_blocks_sent_total", "KV blocks pushed to other workers.")
+      .Increment(stats.blocks_sent);
+  make.Counter("kv_blocks_received_total", "KV blocks taken in from other workers.")
+      .Increment(stats.blocks_received);
+  make.Counter("worker_fetches_failed_total", "Fetches from other workers that ended in an error.")
+      .Increment(stats.fetches_failed);
+  make.Counter("worker_fetch_seconds_total", "Time that fetches from other workers have taken.")
+      .Increment(stats.fetch_seconds);
+  make.Gauge("worker_num_handoffs", "Leases and sends that hold KV blocks.")
+      .Set(stats.num_handoffs);
+
+  make.Gauge("host_cache_usage_perc", "The share of the host tier that holds blocks, 0 to 1.")
+      .Set(static_cast<double>(stats.num_used_host_blocks) / std::max(stats.num_host_blocks, 1));
+  make.Gauge("host_cache_capacity_tokens", "Tokens that the host tier can hold.")
+      .Set(int64_t{stats.num_host_blocks} * block_size);
+  make.Counter("kv_blocks_spilled_total", "KV blocks copied to the host tier.")
+      .Increment(stats.blocks_spilled);
+  make.Counter("kv_blocks_restored_total", "KV blocks brought back from the host tier.")
+      .Increment(stats.blocks_restored);
 
   return prometheus::TextSerializer().Serialize(registry.Collect());
 }

@@ -23,7 +23,7 @@ from tests.support.server import (
     write_dummy_model,
 )
 
-COMMANDS = ["serve", "router", "worker", "chat", "pull", "tokenize", "bench"]
+COMMANDS = ["serve", "router", "worker", "status", "drain", "chat", "pull", "tokenize", "bench"]
 GREEDY = ("--temperature", "0", "--max-tokens", "8")
 
 
@@ -71,6 +71,19 @@ def test_every_flag_is_documented(command: str) -> None:
         ("worker", "MODEL is missing"),
         ("router", "--worker is missing"),
         ("router --worker localhost", "HOST:PORT"),
+        ("router --worker dns://localhost:50051", "dns:///NAME:PORT"),
+        ("router --worker dns:///localhost", "dns:///NAME:PORT"),
+        ("router --worker ::1:50051", "HOST:PORT"),
+        ("serve --routing random", "--routing: expected one of"),
+        ("serve --worker-timeout 0", "--worker-timeout: expected seconds"),
+        ("serve --drain-timeout inf", "--drain-timeout: expected seconds"),
+        ("serve --outage-timeout 5s", "--outage-timeout: expected seconds"),
+        ("serve --swap-space -1", "--swap-space: expected GiB"),
+        ("serve --roles prefill,encode", "--roles: expected one of both, prefill, decode"),
+        ("serve --roles prefill,decode --workers 3", "--roles names 2 workers"),
+        ("serve --role prefill", "did you mean --roles?"),
+        ("drain", "WORKER is missing"),
+        ("status --target dns:///localhost:50051", "HOST:PORT"),
         ("chat --target http://localhost:8000", "HOST:PORT"),
     ],
 )
@@ -253,9 +266,9 @@ def test_chat_at_a_terminal_keeps_history(chat_server: Server) -> None:
     assert "512" in result.stderr
 
 
-@pytest.mark.parametrize("command", ["chat", "bench"])
+@pytest.mark.parametrize("command", ["chat", "bench", "status", "drain 127.0.0.1:1"])
 def test_clients_name_an_unreachable_target(command: str, closed_address: str) -> None:
-    assert closed_address in error_of(command, env={"BATON_TARGET": closed_address})
+    assert closed_address in error_of(*command.split(), env={"BATON_TARGET": closed_address})
 
 
 def test_bench_reports_what_the_server_counted(dummy_model: Path) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -135,7 +136,7 @@ def _wait_for_ready_line(process: subprocess.Popen[bytes], output: Path) -> re.M
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
+    process.send_signal(signal.SIGINT)
     try:
         process.wait(STOP_SECONDS)
     except subprocess.TimeoutExpired:
@@ -148,7 +149,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 def start(
     *arguments: Argument, env: Mapping[str, str] | None = None, launcher: Sequence[str] = ()
 ) -> Iterator[Server]:
-    """Runs `baton ARGUMENTS...` from when it is ready until the block ends, then sends SIGTERM.
+    """Runs `baton ARGUMENTS...` from when it is ready until the block ends, then sends SIGINT.
 
     Ports are free ones unless the arguments name them. `env` adds to the environment, and
     `launcher` is a command that executes the rest. The log is shown if the start or the block

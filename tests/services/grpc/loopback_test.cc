@@ -1,19 +1,25 @@
 // A client, the router's service, its link and a worker's service, over real sockets on loopback.
 #include <chrono>
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_matchers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "baton/v1/inference.grpc.pb.h"
 #include "gmock/gmock.h"
 #include "grpcpp/grpcpp.h"
 #include "gtest/gtest.h"
 #include "router/router.h"
+#include "services/grpc/address.h"
 #include "services/grpc/channel.h"
 #include "services/grpc/inference_service.h"
+#include "services/grpc/membership.h"
 #include "services/grpc/server.h"
 #include "services/grpc/worker_link.h"
 #include "services/grpc/worker_service.h"
@@ -31,8 +37,11 @@ using ::testing::HasSubstr;
 // Says "ok", a token a report. It ends there only if max_tokens is 2, and otherwise hangs.
 class FakeEngine final : public Engine {
  public:
-  FakeEngine() {
+  explicit FakeEngine(const std::string& id = "w") {
+    hello_.set_worker_id(id);
     hello_.set_max_num_seqs(8);
+    hello_.set_block_size(16);
+    hello_.set_num_blocks(64);
     *hello_.mutable_model() = ByteModelCard();
     // Beyond gRPC's default limit of 4 MiB, as real cards are.
     hello_.mutable_model()->mutable_text()->set_tokenizer_config_json(std::string(5 << 20, ' ') +
@@ -41,6 +50,9 @@ class FakeEngine final : public Engine {
 
   const v1::Hello& hello() const override { return hello_; }
   EngineStats stats() const override { return {}; }
+  void Drain() override {}
+  void WatchDrain(DrainCallback) override {}
+  std::chrono::nanoseconds step_age() const override { return {}; }
   std::unique_ptr<EngineSession> OpenSession(ReportCallback on_report) override {
     return std::make_unique<Session>(cancels, std::move(on_report));
   }
@@ -51,7 +63,9 @@ class FakeEngine final : public Engine {
   class Session final : public EngineSession {
    public:
     Session(Mailbox<uint64_t>& cancels, ReportCallback on_report)
-        : cancels_(cancels), on_report_(std::move(on_report)) {}
+        : cancels_(cancels), on_report_(std::move(on_report)) {
+      on_report_({});
+    }
 
     void Post(v1::RouterMessage message) override {
       for (const v1::Submit& submit : message.submits()) {
@@ -78,6 +92,12 @@ class FakeEngine final : public Engine {
   v1::Hello hello_;
 };
 
+std::unique_ptr<GrpcServer> Serve(Engine& engine, const GrpcServerOptions& options) {
+  WorkerService service;
+  service.Open(engine);
+  return GrpcServer::Start(options, {service.grpc_service()}).value();
+}
+
 std::string AddressOf(const GrpcServer& server) {
   return absl::StrCat("127.0.0.1:", server.port());
 }
@@ -92,10 +112,7 @@ class LoopbackTest : public testing::Test {
     worker_counts_.Take();
   }
 
-  void StartWorker(int port) {
-    worker_ =
-        GrpcServer::Start({.port = port}, {MakeWorkerService([this] { return &engine_; })}).value();
-  }
+  void StartWorker(int port) { worker_ = Serve(engine_, {.port = port}); }
 
   absl::StatusOr<v1::Completion> Generate(const std::string& request) {
     grpc::ClientContext context;
@@ -122,7 +139,8 @@ class LoopbackTest : public testing::Test {
 
   FakeEngine engine_;
   Mailbox<int> worker_counts_;
-  Router router_{{.on_workers_changed = [this](int count) { worker_counts_.Put(count); }}};
+  Router router_{{.dispatch = {.failover = false},
+                  .on_workers_changed = [this](int count) { worker_counts_.Put(count); }}};
   std::unique_ptr<GrpcServer> worker_;
   std::optional<WorkerLink> link_;
   std::unique_ptr<GrpcServer> server_;
@@ -186,7 +204,7 @@ TEST_F(LoopbackTest, ADeadlineReachesTheWorker) {
   EXPECT_EQ(engine_.cancels.Take(), 2);
 }
 
-TEST_F(LoopbackTest, ALostWorkerIsAnErrorAndTheLinkReconnects) {
+TEST_F(LoopbackTest, WithoutFailoverALostWorkerIsAnErrorAndTheLinkReconnects) {
   const auto reader = OpenStream();
   const int port = worker_->port();
   worker_.reset();
@@ -208,6 +226,118 @@ TEST_F(LoopbackTest, ShutdownEndsOpenStreamsAndTheirWork) {
 TEST_F(LoopbackTest, ATakenPortIsAnError) {
   EXPECT_THAT(GrpcServer::Start({.port = server_->port()}, {}).status().message(),
               HasSubstr(AddressOf(*server_)));
+}
+
+TEST(AddressTest, ReadsTargets) {
+  EXPECT_EQ(ParseWorkerTarget("gpu-1.rack:80").value(), (WorkerTarget{"gpu-1.rack", 80, false}));
+  EXPECT_EQ(ParseWorkerTarget("[::1]:80").value(), (WorkerTarget{"::1", 80, false}));
+  EXPECT_EQ(ParseWorkerTarget("dns:///w.svc.:80").value(), (WorkerTarget{"w.svc.", 80, true}));
+  EXPECT_EQ(JoinHostPort("::1", 80), "[::1]:80");
+  for (const char* text : {"", "w", "w:", ":80", "w:0", "w:65536", "::1:80", "[]:80", "a b:80",
+                           "dns:///w", "dns://w:80", "dns:w:80", "http://w:80"}) {
+    EXPECT_FALSE(ParseWorkerTarget(text).ok()) << text;
+  }
+}
+
+// Two workers share a port on two loopback addresses, behind a name that the test controls.
+class MembershipTest : public testing::Test {
+ protected:
+  using Hosts = std::vector<std::string>;
+
+  void Follow(std::chrono::milliseconds period) {
+    const auto look_up = [this](const std::string&, const std::stop_token&) {
+      const std::lock_guard lock(mutex_);
+      ++num_lookups_;
+      return answer_;
+    };
+    membership_.emplace(router_, std::vector<WorkerTarget>{{"workers", first_->port(), true}},
+                        MembershipOptions{.look_up = look_up,
+                                          .period = period,
+                                          .period_after_failure = std::chrono::milliseconds(1)});
+  }
+
+  void Answer(absl::StatusOr<Hosts> answer) {
+    const std::lock_guard lock(mutex_);
+    answer_ = std::move(answer);
+    num_lookups_ = 0;
+  }
+
+  // The second lookup begins once the first has been acted on.
+  void AwaitLookups(int count) {
+    for (;; absl::SleepFor(absl::Milliseconds(1))) {
+      const std::lock_guard lock(mutex_);
+      if (num_lookups_ >= count) return;
+    }
+  }
+
+  // For longer than a link waits before it tries again.
+  void ExpectNoChange() {
+    absl::SleepFor(absl::Milliseconds(500));
+    EXPECT_TRUE(worker_counts_.empty());
+  }
+
+  static constexpr std::chrono::milliseconds kOften{10};
+
+  FakeEngine first_engine_{"first"};
+  FakeEngine second_engine_{"second"};
+  std::unique_ptr<GrpcServer> first_ = Serve(first_engine_, {});
+  const GrpcServerOptions second_address_{.host = "127.0.0.2", .port = first_->port()};
+  std::unique_ptr<GrpcServer> second_ = Serve(second_engine_, second_address_);
+  Mailbox<int> worker_counts_;
+  Router router_{{.on_workers_changed = [this](int count) { worker_counts_.Put(count); }}};
+
+  std::mutex mutex_;
+  absl::StatusOr<Hosts> answer_ = Hosts{"127.0.0.1"};
+  int num_lookups_ = 0;
+  std::optional<Membership> membership_;
+};
+
+TEST_F(MembershipTest, FindsANewAddressAndKeepsItThroughAFailedLookup) {
+  Follow(kOften);
+  EXPECT_EQ(worker_counts_.Take(), 1);
+  Answer(Hosts{"127.0.0.2", "127.0.0.1", "127.0.0.2"});
+  EXPECT_EQ(worker_counts_.Take(), 2);
+
+  Answer(absl::UnavailableError("no name server"));
+  AwaitLookups(2);
+  second_.reset();
+  EXPECT_EQ(worker_counts_.Take(), 1);
+  second_ = Serve(second_engine_, second_address_);
+  EXPECT_EQ(worker_counts_.Take(), 2);
+}
+
+TEST_F(MembershipTest, AnAddressThatLeavesKeepsItsStreamAndIsThenNotTriedAgain) {
+  Answer(Hosts{"127.0.0.2"});
+  Follow(kOften);
+  EXPECT_EQ(worker_counts_.Take(), 1);
+  Answer(Hosts{});
+  AwaitLookups(2);
+  ExpectNoChange();
+
+  second_.reset();
+  EXPECT_EQ(worker_counts_.Take(), 0);
+  second_ = Serve(second_engine_, second_address_);
+  ExpectNoChange();
+  Answer(Hosts{"127.0.0.2"});
+  EXPECT_EQ(worker_counts_.Take(), 1);
+}
+
+TEST_F(MembershipTest, ALostWorkerBringsTheNextLookupForward) {
+  Follow(std::chrono::hours(1));
+  EXPECT_EQ(worker_counts_.Take(), 1);
+  Answer(Hosts{"127.0.0.2"});
+  first_.reset();
+  EXPECT_EQ(worker_counts_.Take(), 0);
+  EXPECT_EQ(worker_counts_.Take(), 1);
+}
+
+TEST_F(MembershipTest, AWorkerWithTwoAddressesAttachesOnce) {
+  second_.reset();
+  second_ = Serve(first_engine_, second_address_);
+  Answer(Hosts{"127.0.0.1", "127.0.0.2"});
+  Follow(kOften);
+  EXPECT_EQ(worker_counts_.Take(), 1);
+  ExpectNoChange();
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
 #include "services/grpc/worker_service.h"
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <numeric>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -29,6 +31,9 @@ class OneSessionEngine final : public Engine {
 
   const v1::Hello& hello() const override { return hello_; }
   EngineStats stats() const override { return {}; }
+  void Drain() override {}
+  void WatchDrain(DrainCallback) override {}
+  std::chrono::nanoseconds step_age() const override { return age; }
 
   std::unique_ptr<EngineSession> OpenSession(ReportCallback on_report) override {
     const absl::MutexLock lock(mutex_);
@@ -41,6 +46,7 @@ class OneSessionEngine final : public Engine {
     if (!closed.HasBeenNotified()) on_report_(std::move(report));
   }
 
+  std::atomic<std::chrono::nanoseconds> age;
   v1::RouterMessage message;
   absl::Notification posted;
   absl::Notification closed;
@@ -80,7 +86,8 @@ v1::Report TokensFor(uint64_t sequence_id, int32_t first, int32_t count) {
 class WorkerServiceTest : public testing::Test {
  protected:
   // Returns whether the worker said hello.
-  bool Attach() {
+  bool Attach(bool loaded = true) {
+    if (loaded) service_.Open(engine_);
     grpc::ChannelArguments arguments;
     // A small, fixed window, so that not reading soon stalls the worker's writes.
     arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
@@ -94,18 +101,16 @@ class WorkerServiceTest : public testing::Test {
   }
 
   OneSessionEngine engine_;
-  std::atomic<Engine*> loaded_ = &engine_;
-  std::unique_ptr<GrpcServer> server_ =
-      GrpcServer::Start({}, {MakeWorkerService([this] { return loaded_.load(); }, kMaxUnreadBytes)})
-          .value();
+  WorkerService service_{
+      {.max_unread_bytes = kMaxUnreadBytes, .stuck_after = std::chrono::seconds(10)}};
+  std::unique_ptr<GrpcServer> server_ = GrpcServer::Start({}, {service_.grpc_service()}).value();
   std::unique_ptr<v1::Worker::Stub> stub_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientReaderWriter<v1::RouterMessage, v1::WorkerMessage>> stream_;
 };
 
 TEST_F(WorkerServiceTest, IsUnavailableWhileLoading) {
-  loaded_ = nullptr;
-  EXPECT_FALSE(Attach());
+  EXPECT_FALSE(Attach(/*loaded=*/false));
   EXPECT_EQ(stream_->Finish().error_code(), grpc::StatusCode::UNAVAILABLE);
 }
 
@@ -149,6 +154,58 @@ TEST_F(WorkerServiceTest, MergesReportsBehindASlowRouterAndLosesNothing) {
   EXPECT_EQ(tokens, expected);
   EXPECT_LT(num_messages, kSteps);
   EXPECT_EQ(message.report().load().num_running(), 0);
+}
+
+TEST_F(WorkerServiceTest, KeepsCacheEventsInOrderBehindALargeSnapshotAndFlushesOnClose) {
+  ASSERT_TRUE(Attach());
+  const std::vector<std::string> hashes = {std::string(20 * kMaxUnreadBytes, 's'), "a", "a", "b"};
+  for (size_t i = 0; i < hashes.size(); ++i) {
+    v1::Report report;
+    v1::CacheEvent& event = *report.add_cache_events();
+    event.set_stored(i % 2 == 0);
+    event.set_hashes(hashes[i]);
+    report.add_fetch_results()->set_fetch_id(i);
+    if (i == 2) report.set_transport("tcp");
+    report.set_draining(i >= 2);
+    engine_.Report(std::move(report));
+  }
+  service_.Close();
+
+  v1::Report all;
+  for (v1::WorkerMessage message; stream_->Read(&message);) all.MergeFrom(message.report());
+  EXPECT_TRUE(stream_->Finish().ok());
+  ASSERT_EQ(all.cache_events_size(), 4);
+  ASSERT_EQ(all.fetch_results_size(), 4);
+  for (int i = 0; i < 4; ++i) {
+    EXPECT_EQ(all.cache_events(i).stored(), i % 2 == 0);
+    EXPECT_TRUE(all.cache_events(i).hashes() == hashes[i]);
+    EXPECT_EQ(all.fetch_results(i).fetch_id(), i);
+  }
+  EXPECT_TRUE(all.draining());
+  EXPECT_EQ(all.transport(), "tcp");
+}
+
+TEST_F(WorkerServiceTest, AnswersAPingDuringALongStepWithoutWakingTheEngine) {
+  ASSERT_TRUE(Attach());
+  engine_.age = std::chrono::seconds(9);
+  v1::RouterMessage ping;
+  ping.set_ping(true);
+  ASSERT_TRUE(stream_->Write(ping));
+  v1::WorkerMessage message;
+  ASSERT_TRUE(stream_->Read(&message));
+  EXPECT_TRUE(message.has_pong());
+  EXPECT_FALSE(engine_.posted.HasBeenNotified());
+}
+
+TEST_F(WorkerServiceTest, AnswersNoPingWhileAStepIsStuck) {
+  ASSERT_TRUE(Attach());
+  engine_.age = std::chrono::seconds(11);
+  v1::RouterMessage ping;
+  ping.set_ping(true);
+  ASSERT_TRUE(stream_->Write(ping));
+  stream_->WritesDone();
+  v1::WorkerMessage message;
+  EXPECT_FALSE(stream_->Read(&message));
 }
 
 TEST_F(WorkerServiceTest, DropsARouterThatStopsReading) {

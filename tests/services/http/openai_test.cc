@@ -79,7 +79,7 @@ TEST(OpenAiRequestTest, NullNeutralAndUnknownFieldsSetNothing) {
       "logit_bias":null, "stream":null, "stream_options":null, "guided_json":null, "tools":[],
       "tool_choice":"auto", "echo":false, "suffix":"", "best_of":1, "length_penalty":1.0,
       "min_tokens":0, "modalities":["text"], "response_format":{"type":"text","json_schema":null},
-      "user":"u", "never_heard_of":{"a":[1]})");
+      "user":null, "priority":null, "never_heard_of":{"a":[1]})");
   const auto chat = ParseChatRequest(body);
   ABSL_ASSERT_OK(chat);
   ExpectMessage(chat->request.sampling(), "");
@@ -87,6 +87,15 @@ TEST(OpenAiRequestTest, NullNeutralAndUnknownFieldsSetNothing) {
   const auto completion = ParseCompletionRequest(body);
   ABSL_ASSERT_OK(completion);
   ExpectMessage(completion->request, R"(text: "Hi" sampling { max_tokens: 16 })");
+}
+
+TEST(OpenAiRequestTest, ReadsPriorityAndUser) {
+  const std::string body = BodyWith(R"("priority":-2.0, "user":"ada")");
+  ExpectMessage(ParseChatRequest(body)->request.scheduling(), R"(priority: -2 user: "ada")");
+  ExpectMessage(ParseCompletionRequest(body)->request.scheduling(), R"(priority: -2 user: "ada")");
+  EXPECT_THAT(ParseChatRequest(BodyWith(R"("priority":"high")")), Refuses("priority"));
+  EXPECT_THAT(ParseChatRequest(BodyWith(R"("priority":1e10)")), Refuses("priority"));
+  EXPECT_THAT(ParseChatRequest(BodyWith(R"("user":7)")), Refuses("user"));
 }
 
 TEST(OpenAiRequestTest, ReadsAConversationWithToolHistory) {

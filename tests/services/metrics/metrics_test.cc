@@ -50,6 +50,24 @@ TEST(RouterMetricsTest, BucketsReachManyMinutes) {
   EXPECT_THAT(metrics.Text(), HasLine(bucket + R"("1800"} 1)"));
 }
 
+TEST(RouterMetricsTest, CountsHandoffsByKindAndResultAndTimesThoseThatMovedKv) {
+  RouterMetrics metrics("");
+  metrics.OnFailover("m");
+  metrics.OnHandoff("m", {.kind = HandoffKind::kDrain, .bytes = 4096, .seconds = 0.5});
+  metrics.OnHandoff("m", {.kind = HandoffKind::kDrain, .result = HandoffResult::kRefused});
+  for (const char* line : {
+           R"(failovers_total{model_name="m"} 1)",
+           R"(handoffs_total{kind="drain",model_name="m",result="moved"} 1)",
+           R"(handoffs_total{kind="drain",model_name="m",result="refused"} 1)",
+           R"(handoffs_total{kind="prefix_fetch",model_name="m",result="failed"} 0)",
+           R"(handoff_bytes_total{kind="drain",model_name="m"} 4096)",
+           R"(handoff_transfer_seconds_count{model_name="m"} 1)",
+           R"(handoff_transfer_seconds_sum{model_name="m"} 0.5)",
+       }) {
+    EXPECT_THAT(metrics.Text(), HasLine(line));
+  }
+}
+
 TEST(RouterMetricsTest, UnknownModelAddsOneSeries) {
   RouterMetrics metrics("");
   metrics.OnRequestEnd("", {});
