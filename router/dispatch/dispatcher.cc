@@ -325,8 +325,9 @@ void Dispatcher::FailRequests(std::string_view model, const absl::Status& status
 }
 
 Decisions Dispatcher::Dispatch(TimePoint now) {
-  impl_->CheckHealth(now);
+  // First, or a ping that is only now due would make a destination look unresponsive.
   impl_->handoffs.Expire(now);
+  impl_->CheckHealth(now);
   for (auto& [model, pool] : impl_->state.pools) impl_->CheckOutage(pool, now);
   impl_->planner.Plan(now);
   return std::exchange(impl_->state.decisions, {});

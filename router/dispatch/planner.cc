@@ -131,9 +131,12 @@ bool Planner::Place(Request& request, TimePoint now) {
   // If it fits nowhere, a worker's refusal ends it. Waiting would hold up the queue for ever.
   const bool must_fit = AnyServingWorkerFits(request);
   std::vector<WorkerView> views = pool.Views();
+  // A draining worker's sequences move only to free slots, which a long queue would never leave.
+  const bool any_draining = pool.num_serving < std::ssize(pool.workers);
   bool any_room = false;
   for (size_t i = 0; i < views.size(); ++i) {
     const Worker& worker = *pool.workers[i];
+    if (any_draining) views[i].window = worker.hello.max_num_seqs();
     views[i].eligible = !worker.pinged && KeepsSuspectsApart(worker, request) &&
                         (!must_fit || worker.Fits(request));
     any_room |= views[i].eligible && !worker.draining && views[i].num_own < views[i].window;

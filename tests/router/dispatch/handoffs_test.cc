@@ -280,6 +280,19 @@ TEST_F(HandoffsTest, ADrainPlacesUnstartedSequencesAnewAndTakesNothing) {
   EXPECT_THAT(log_.failovers, IsEmpty());
 }
 
+TEST_F(HandoffsTest, ADrainGetsFreedSlotsAheadOfTheQueue) {
+  AddWorker(1, 1);
+  AddWorker(2, 1);
+  for (RequestId id = 10; id < 16; ++id) Place(id, 1, 10);
+  for (RequestId id = 10; id < 14; ++id) Decode(id);
+  Report(1, "draining: true");
+  for (RequestId id = 10; id < 14; ++id) {
+    if (WorkerOf(id) == 2) Finish(id);
+  }
+  EXPECT_THAT(fetches_, SizeIs(1));
+  EXPECT_EQ(dispatcher().status().num_queued_requests(), 2);
+}
+
 TEST_F(HandoffsTest, WithNowhereToGoSequencesStayOnADrainingWorker) {
   FillWorker(1, 8);
   Place(10);
