@@ -1,1 +1,1 @@
-baton_test(scheduler_test DEPS baton_scheduler)
+baton_test(scheduler_test DEPS baton_fake_model baton_scheduler)

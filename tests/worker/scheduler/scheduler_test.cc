@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <deque>
 #include <numeric>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -34,6 +35,17 @@ SequenceRequest Request(int first_token, int prompt_length, int max_tokens,
   return request;
 }
 
+SequenceRequest Urgent(SequenceRequest request) {
+  request.priority = -1;
+  return request;
+}
+
+std::vector<BlockHash> HashesOf(const SequenceRequest& request) {
+  std::vector<BlockHash> hashes;
+  ExtendBlockHashes(request.root_hash, request.tokens, hashes);
+  return hashes;
+}
+
 struct Share {
   SequenceId id;
   int start;
@@ -43,8 +55,9 @@ struct Share {
 // A scheduler whose invariants are checked after every step.
 class Stepper : public Scheduler {
  public:
-  explicit Stepper(int num_blocks, int max_num_seqs = 8, int budget = 256, bool caching = true)
-      : Scheduler({num_blocks, max_num_seqs, budget, caching}) {}
+  explicit Stepper(int num_blocks, int max_num_seqs = 8, int budget = 256, bool caching = true,
+                   int num_host_blocks = 0)
+      : Scheduler({num_blocks, max_num_seqs, budget, caching, num_host_blocks}) {}
 
   std::vector<Share> Launch() {
     const StepPlan* plan = Plan();
@@ -213,6 +226,89 @@ TEST(SchedulerTest, CancelFreesQueuedRunningAndPreemptedSequences) {
   EXPECT_THAT(scheduler.Land(), IsEmpty());
   EXPECT_EQ(scheduler.num_used_blocks(), 0);
   EXPECT_THAT(scheduler.Launch(), IsEmpty());
+}
+
+TEST(SchedulerTest, AnUrgentPromptGoesFirstButLeavesOthersTheirToken) {
+  Stepper scheduler(/*num_blocks=*/32, /*max_num_seqs=*/8, /*budget=*/20);
+  scheduler.Submit(Request(100, 5, 9));
+  scheduler.Step();
+  scheduler.Submit(Request(200, 8, 9));
+  scheduler.Submit(Urgent(Request(300, 30, 9)));
+  EXPECT_EQ(scheduler.num_prefill_tokens(), 38);
+  EXPECT_THAT(scheduler.Step(), ElementsAre(FieldsAre(0, 5, 1), FieldsAre(2, 0, 19)));
+  EXPECT_EQ(scheduler.num_prefill_tokens(), 19);
+  EXPECT_THAT(scheduler.Step(),
+              ElementsAre(FieldsAre(0, 6, 1), FieldsAre(2, 19, 11), FieldsAre(1, 0, 8)));
+  EXPECT_EQ(scheduler.num_prefill_tokens(), 0);
+}
+
+TEST(SchedulerTest, AnUrgentSequenceTakesTheRowOfTheLastAndNoMore) {
+  Stepper scheduler(/*num_blocks=*/32, /*max_num_seqs=*/2);
+  scheduler.Submit(Request(100, 5, 9));
+  scheduler.Submit(Request(200, 5, 9));
+  scheduler.Launch();
+  scheduler.Submit(Urgent(Request(300, 5, 9)));
+  EXPECT_THAT(scheduler.Launch(), ElementsAre(FieldsAre(0, 5, 1)));
+  scheduler.Land();
+  EXPECT_THAT(scheduler.Launch(), ElementsAre(FieldsAre(0, 6, 1), FieldsAre(2, 0, 5)));
+  EXPECT_EQ(scheduler.counters().preemptions, 1);
+}
+
+TEST(SchedulerTest, APreemptedSequenceResumesFromTheHostTier) {
+  Stepper scheduler(/*num_blocks=*/6, /*max_num_seqs=*/8, /*budget=*/256, /*caching=*/false,
+                    /*num_host_blocks=*/4);
+  FillSixBlocks(scheduler);
+  scheduler.Land();
+  for (int step = 0; step < 3; ++step) scheduler.Step();
+  EXPECT_THAT(scheduler.Step(), ElementsAre(FieldsAre(1, 48, 1)));
+  EXPECT_EQ(scheduler.counters().blocks_restored, 1);
+}
+
+TEST(SchedulerTest, APinSaysWhichStepStillWritesItsBlocks) {
+  Stepper scheduler(/*num_blocks=*/8, /*max_num_seqs=*/8, /*budget=*/32);
+  scheduler.Submit(Request(100, 70, 4));
+  scheduler.Step();
+  scheduler.Launch();
+  const Hold& hold = scheduler.Pin(HashesOf(Request(100, 100, 1)));
+  ASSERT_EQ(hold.blocks.size(), 4);
+  EXPECT_EQ(scheduler.LastStepOn(std::span(hold.blocks).first(2)), scheduler.num_committed_steps());
+  EXPECT_EQ(scheduler.LastStepOn(hold.blocks), scheduler.num_committed_steps() + 1);
+}
+
+TEST(SchedulerTest, ASequenceCanBePinnedAfterTheOneWhoseBlocksItDuplicatedHasGone) {
+  Stepper scheduler(/*num_blocks=*/8, /*max_num_seqs=*/8, /*budget=*/256, /*caching=*/false);
+  scheduler.Submit(Request(100, 40, 1));
+  scheduler.Submit(Request(100, 40, 8));
+  scheduler.Step();
+  scheduler.Submit(Request(200, 60, 1));
+  scheduler.Step();
+  EXPECT_EQ(scheduler.Pin(HashesOf(Request(100, 40, 1))).blocks.size(), 2);
+}
+
+TEST(SchedulerTest, ALeaseLeavesSequencesWhatTheyAreAboutToNeed) {
+  Stepper scheduler(/*num_blocks=*/10);
+  scheduler.Submit(Request(100, 32, 20));
+  scheduler.Step();
+  scheduler.Submit(Request(200, 32, 20));
+  const Hold& hold = scheduler.Reserve(HashesOf(Request(100, 160, 1)));
+  EXPECT_EQ(hold.num_filled, 2);
+  EXPECT_EQ(hold.blocks.size(), 2 + 5);
+}
+
+TEST(SchedulerTest, AMigratedSequenceStartsFromItsLeaseAndIsNoNewPrompt) {
+  Stepper scheduler(/*num_blocks=*/8, /*max_num_seqs=*/8, /*budget=*/256, /*caching=*/false);
+  SequenceRequest request = Request(100, 70, 4);
+  request.num_prompt_tokens = 60;
+  const HoldId lease = scheduler.Reserve(HashesOf(request)).id;
+  scheduler.Fill(lease, 3);
+  scheduler.Submit(std::move(request), lease);
+  scheduler.Release(lease);
+  EXPECT_EQ(scheduler.num_used_blocks(), 3);
+  EXPECT_EQ(scheduler.num_prefill_tokens(), 22);
+  EXPECT_THAT(scheduler.Step(), ElementsAre(FieldsAre(0, 48, 22)));
+  scheduler.Drain();
+  EXPECT_EQ(scheduler.counters().prefill_tokens, 22);
+  EXPECT_EQ(scheduler.counters().prompt_tokens, 0);
 }
 
 }  // namespace
