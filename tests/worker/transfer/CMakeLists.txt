@@ -1,0 +1,1 @@
+baton_test(transfer_test DEPS baton_kernels_cpu baton_transfer)
