@@ -15,10 +15,10 @@ from typing import Any
 
 import psutil
 
+from tests.bench import cluster
+from tests.bench.shapes import CPU_SHAPE, GPU_SHAPE
 from tests.support.server import REPOSITORY, Server, baton_binary, serve
 
-GPU_SHAPE = REPOSITORY / "tests/bench/llama-8b"
-CPU_SHAPE = REPOSITORY / "tests/bench/llama-360m"
 GPU_MEMORY_UTILIZATION = 0.9
 
 _seeds = itertools.count(1)
@@ -160,9 +160,11 @@ def run_cpu(cache: Path) -> None:
 
 
 def main() -> None:
-    known = ["kernels", "serve", "load", "cpu"]
+    known = ["kernels", "serve", "load", "handoff", "routing", "cpu"]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {known}; all but cpu need a GPU")
+    parser.add_argument(
+        "sections", nargs="*", help=f"any of {known}; all but the last two need a GPU"
+    )
     parser.add_argument(
         "--checkpoints",
         type=Path,
@@ -170,7 +172,8 @@ def main() -> None:
         help="where the random checkpoints (17 GB) are kept",
     )
     arguments = parser.parse_args()
-    sections = arguments.sections or (known if Path("/dev/nvidiactl").exists() else ["cpu"])
+    has_gpu = Path("/dev/nvidiactl").exists()
+    sections = arguments.sections or (known if has_gpu else ["routing", "cpu"])
     if unknown := set(sections) - set(known):
         parser.error(f"there is no section called {', '.join(unknown)}")
 
@@ -179,8 +182,12 @@ def main() -> None:
         print(output_of(REPOSITORY / "build/test-bin/kernel_bench", GPU_SHAPE, *parts), end="")
     if {"serve", "load"} & set(sections):
         run_gpu(arguments.checkpoints, sections)
+    if "routing" in sections:
+        cluster.run_routing(cluster.GPU_CONVERSATIONS if has_gpu else cluster.CPU_CONVERSATIONS)
     if "cpu" in sections:
         run_cpu(arguments.checkpoints)
+    if "handoff" in sections:
+        cluster.run_handoff(cluster.FULL_SCALE)
 
 
 if __name__ == "__main__":

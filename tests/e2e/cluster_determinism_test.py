@@ -28,9 +28,9 @@ from tests.support.streams import (
 PROMPT = random_tokens(75, seed=0)
 CACHED_TOKENS = len(PROMPT) // BLOCK_SIZE * BLOCK_SIZE
 # Enough to cross into another block, and for a signal to arrive before the end.
-LONG_OUTPUT = 32 if device() == "cpu" else 400
+LONG_OUTPUT = 32 if device() == "cpu" else 1900
 SHORT_OUTPUT = 8
-KV_CACHE_TOKENS = 128 if device() == "cpu" else 512
+KV_CACHE_TOKENS = 128 if device() == "cpu" else 2048
 MODEL_FLAGS = ("--max-model-len", KV_CACHE_TOKENS)
 
 
@@ -57,7 +57,7 @@ def cluster() -> Iterator[Cluster]:
     model = find_model(CHAT_MODEL)
     chunks = ("--max-num-batched-tokens", 23, "--swap-space", 0.05)
     first = small_worker(model, *MODEL_FLAGS, *chunks, kv_cache_tokens=KV_CACHE_TOKENS)
-    second = small_worker(model, *MODEL_FLAGS, "--role", "decode", kv_cache_tokens=1024)
+    second = small_worker(model, *MODEL_FLAGS, "--role", "decode", kv_cache_tokens=4096)
     with start_cluster([first, second]) as cluster:
         yield cluster
 

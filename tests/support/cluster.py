@@ -45,7 +45,7 @@ class WorkerSpec:
     env: Mapping[str, str] = field(default_factory=dict)
 
 
-def small_worker(model: Path, *flags: Argument, kv_cache_tokens: int = 8192) -> WorkerSpec:
+def small_worker(model: Path, *flags: Argument, kv_cache_tokens: int = 32768) -> WorkerSpec:
     """A deterministic worker, several of which can share two cores or one GPU."""
     small = ("--threads", 1, "--max-num-seqs", 64, "--handoff-buffer-mb", 4)
     same = ("--deterministic", "--served-model-name", "test")

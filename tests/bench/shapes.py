@@ -1,0 +1,6 @@
+"""The models that benchmarks run: folders with a config.json and no weights."""
+
+from tests.support.server import REPOSITORY
+
+GPU_SHAPE = REPOSITORY / "tests/bench/llama-8b"
+CPU_SHAPE = REPOSITORY / "tests/bench/llama-360m"
