@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/log/log.h"
+#include "absl/log/check.h"
 #include "absl/status/status.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -56,14 +56,13 @@ bool IsOpen(const WorkerView& worker) { return worker.eligible && !worker.draini
 // Only the router's own sequences fill a window, so a busy peer cannot starve it.
 bool HasRoom(const WorkerView& worker) { return worker.num_own < worker.window; }
 
-// `max_window` is the largest among the workers: a sequence weighs more on a smaller one.
-double CacheAwareCost(const WorkerView& worker, int num_tokens, int max_window) {
+// `num_sequences` is scaled to the largest worker, since a sequence weighs more on a smaller one.
+double CacheAwareCost(const WorkerView& worker, int num_tokens, double num_sequences) {
   const int missing = num_tokens - std::clamp(worker.cached.expected_tokens, 0, num_tokens);
   const auto queued = static_cast<double>(std::max<int64_t>(0, worker.prefill_tokens));
   const double prefill = (missing + (kQueuedTokenCost * queued)) / num_tokens;
-  const double sequences = kSequenceCost * Load(worker) * max_window;
   const double kv = std::max(0.0, KvShare(worker, missing) - kFreeKvShare) / (1 - kFreeKvShare);
-  return prefill + sequences + kv;
+  return prefill + (kSequenceCost * num_sequences) + kv;
 }
 
 // What each worker costs under `policy`, among either the decode workers or the others.
@@ -86,12 +85,13 @@ std::vector<double> Costs(RoutingPolicy policy, std::span<const WorkerView> work
   for (size_t i = 0; i < workers.size(); ++i) {
     const WorkerView& worker = workers[i];
     if (!is_candidate(worker) || !HasRoom(worker)) continue;
+    const double load = Load(worker);
     if (policy == RoutingPolicy::kRoundRobin) {
       costs[i] = 0;
-    } else if (Load(worker) <= max_load) {
+    } else if (load <= max_load) {
       costs[i] = policy == RoutingPolicy::kLeastLoad
-                     ? Load(worker)
-                     : CacheAwareCost(worker, num_tokens, max_window);
+                     ? load
+                     : CacheAwareCost(worker, num_tokens, load * max_window);
     }
   }
   return costs;
@@ -118,10 +118,9 @@ absl::StatusOr<RoutingPolicy> ParseRoutingPolicy(std::string_view name) {
 }
 
 std::string_view RoutingPolicyName(RoutingPolicy policy) {
-  for (const auto& [name, known] : kPolicies) {
-    if (known == policy) return name;
-  }
-  LOG(FATAL) << "routing policy " << static_cast<int>(policy);
+  const auto* found = std::ranges::find(kPolicies, policy, [](auto entry) { return entry.second; });
+  CHECK(found != kPolicies.end());
+  return found->first;
 }
 
 std::optional<size_t> Placer::Place(std::span<const WorkerView> workers, int num_tokens) {

@@ -8,15 +8,17 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/base/optimization.h"
+#include "absl/base/prefetch.h"
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 
 namespace baton {
 namespace {
 
-// The index is far larger than the processor's caches, so look-ups are started this many blocks
-// before they are needed.
-constexpr size_t kPrefetchDistance = 8;
+// The index is far larger than the processor's caches. Blocks are looked up this many at a time, so
+// that their cache misses overlap.
+constexpr size_t kLookupBatch = 32;
 
 }  // namespace
 
@@ -60,9 +62,9 @@ void PrefixIndex::SlotSet::Erase(int slot) {
   if (word->bits == 0) words_.erase(word);
 }
 
-bool PrefixIndex::SlotSet::Contains(int slot) const {
-  const auto* word = std::ranges::find(words_, slot / kWordBits, &Word::index);
-  return word != words_.end() && ((word->bits >> (slot % kWordBits)) & 1U) != 0;
+void PrefixIndex::SlotSet::Prefetch() const {
+  constexpr size_t kWordsPerLine = ABSL_CACHELINE_SIZE / sizeof(Word);
+  for (size_t i = 0; i < words_.size(); i += kWordsPerLine) absl::PrefetchToLocalCache(&words_[i]);
 }
 
 void PrefixIndex::SlotSet::Intersect(const SlotSet& other, int length, std::span<int> lengths) {
@@ -141,11 +143,17 @@ void PrefixIndex::Expect(uint64_t key, WorkerId id, HashedPrompt& prompt) {
   Settle(key);
   const int slot = SlotOf(id);
   const std::span<const BlockHash> hashes = prompt.Hashes(workers_[slot].scheme);
-  // Not through the worker's own set, since Match has just brought these entries into the cache.
-  const auto first = std::ranges::find_if(hashes, [&](const BlockHash& hash) {
-    const auto found = holders_.find(hash);
-    return found == holders_.end() || !found->second.Contains(slot);
-  });
+  // By halves. If the worker has holes in the prefix, this may find a later gap than the first, and
+  // then only expects less than it could.
+  auto first = hashes.begin();
+  for (auto last = hashes.end(); first != last;) {
+    const auto middle = first + ((last - first) / 2);
+    if (workers_[slot].blocks.contains(*middle)) {
+      first = middle + 1;
+    } else {
+      last = middle;
+    }
+  }
   if (first == hashes.end()) return;
   first_hashes_.emplace(key, *first);
   expectations_[*first].emplace(key, Expectation{.slot = slot, .hashes = {first, hashes.end()}});
@@ -203,14 +211,23 @@ void PrefixIndex::MatchStored(std::span<const BlockHash> hashes, int block_size,
   // The workers that have every block so far.
   SlotSet matching;
   int length = 0;
-  for (size_t i = 0; i < hashes.size(); ++i) {
-    if (i + kPrefetchDistance < hashes.size()) holders_.prefetch(hashes[i + kPrefetchDistance]);
-    const auto found = holders_.find(hashes[i]);
-    if (found == holders_.end()) break;
-    if (i == 0) matching = found->second;
-    matching.Intersect(found->second, length, lengths);
-    if (matching.empty()) return;
-    length += block_size;
+  while (!hashes.empty()) {
+    const std::span<const BlockHash> batch = hashes.first(std::min(kLookupBatch, hashes.size()));
+    for (const BlockHash& hash : batch) holders_.prefetch(hash);
+    absl::InlinedVector<const SlotSet*, kLookupBatch> sets;
+    for (const BlockHash& hash : batch) {
+      const auto found = holders_.find(hash);
+      if (found == holders_.end()) break;
+      found->second.Prefetch();
+      sets.push_back(&found->second);
+    }
+    for (const SlotSet* holders : sets) {
+      if (length == 0) matching = *holders;
+      matching.Intersect(*holders, length, lengths);
+      length += block_size;
+    }
+    if (matching.empty() || sets.size() < batch.size()) break;
+    hashes = hashes.subspan(batch.size());
   }
   matching.Intersect({}, length, lengths);
 }

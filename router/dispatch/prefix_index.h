@@ -97,7 +97,7 @@ class PrefixIndex {
    public:
     void Insert(int slot);
     void Erase(int slot);
-    bool Contains(int slot) const;
+    void Prefetch() const;
     bool empty() const { return words_.empty(); }
     // Keeps only the slots that `other` has too, and sets lengths[slot] = length for the rest.
     void Intersect(const SlotSet& other, int length, std::span<int> lengths);

@@ -87,6 +87,19 @@ TEST_F(PrefixIndexTest, MatchesEachWorkerUnderItsOwnSchemeAndTheSalt) {
   EXPECT_THAT(Match(1, {}), Pair(0, 0));
 }
 
+TEST_F(PrefixIndexTest, AHoleAnywhereEndsALongPrefix) {
+  const Tokens tokens(200, 7);
+  HashedPrompt prompt(tokens, "");
+  index_.AddWorker(1, Scheme());
+  Store(1, tokens);
+  EXPECT_THAT(Match(1, tokens), Pair(200, 200));
+  for (int block = 99; block >= 0; --block) {
+    Store(1, tokens);
+    ASSERT_TRUE(index_.Apply(1, Event(false, prompt.Hashes(Scheme()).subspan(block, 1))).ok());
+    EXPECT_THAT(Match(1, tokens), Pair(2 * block, 2 * block));
+  }
+}
+
 TEST_F(PrefixIndexTest, RefusesATornEventWhole) {
   index_.AddWorker(1, Scheme());
   v1::CacheEvent event;
