@@ -1,1 +1,2 @@
 baton_test_tool(kernel_bench kernel_bench.cc DEPS baton_model)
+baton_test_tool(placement_bench placement_bench.cc DEPS baton_bench baton_dispatch baton_scheduler)
