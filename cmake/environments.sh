@@ -56,6 +56,16 @@ ensure_environment() {
   cp "$file" "$prefix/installed.yml"
 }
 
+# As it loads, UCX spends 0.4 s hooking the memory allocators, for caches that Baton turns off. That
+# is before any code of ours runs, so only its own configuration file can stop it.
+configure_ucx() {
+  local file=$root/.env/build/etc/ucx/ucx.conf setting=UCX_MEM_EVENTS=n
+  if grep --quiet --line-regexp "$setting" "$file"; then return; fi
+  # A new file, since the old one is a hard link into the package manager's cache.
+  printf '%s\n\n%s\n' "$setting" "$(<"$file")" >"$file.new"
+  mv "$file.new" "$file"
+}
+
 # Whether this nvcc belongs to a toolkit that is new enough: 12.8 or later.
 is_recent_nvcc() {
   [[ $("$1" --version 2>/dev/null) =~ release\ ([0-9]+)\.([0-9]+) ]] &&

@@ -6,6 +6,7 @@ channels:
 dependencies:
   - clang=22.1
   - clang-tools=22.1
+  - python=3.12
   - ruff=0.16
   - mypy=2.3
   - shellcheck=0.11
