@@ -20,6 +20,7 @@ from tests.bench.shapes import CPU_SHAPE, GPU_SHAPE
 from tests.support.server import REPOSITORY, Server, baton_binary, serve
 
 GPU_MEMORY_UTILIZATION = 0.9
+GPU_FLAGS = ("--device", "cuda", "--gpu-memory-utilization", GPU_MEMORY_UTILIZATION)
 
 _seeds = itertools.count(1)
 
@@ -86,7 +87,7 @@ def gpu_memory_fraction() -> float:
     return int(used) / int(total)
 
 
-def idle_core_fraction(server: Server, seconds: float = 3) -> float:
+def idle_core_fraction(server: Server, seconds: float = 5) -> float:
     """Of the busiest of the server's processes."""
     router = psutil.Process(server.process.pid)
     processes = [router, *router.children()]
@@ -116,21 +117,20 @@ def measure_serving(server: Server) -> None:
     print(f"prefill: {prefill['time_to_first_token_ms']['p50']:.1f} ms")
 
 
-def measure_load(server: Server) -> None:
+def measure_load(server: Server, name: str) -> None:
     with peak_of(gpu_memory_fraction, 1) as peak:
         load = bench(server, input_len=1000, output_len=1000, num_prompts=1024, max_concurrency=512)
-    print(f"load: {load['output_tokens_per_second']:.0f} tok/s")
+    print(f"{name}: {load['output_tokens_per_second']:.0f} tok/s")
     print(f"  preemptions: {server.metric('baton_num_preemptions_total'):.0f}")
     print(f"  peak GPU memory: {peak():.2%}, of {GPU_MEMORY_UTILIZATION:.0%} allowed")
 
 
 def run_gpu(cache: Path, sections: list[str]) -> None:
     model = checkpoint(GPU_SHAPE, cache)
-    flags = ("--device", "cuda", "--gpu-memory-utilization", GPU_MEMORY_UTILIZATION)
     with contextlib.ExitStack() as stack:
         with peak_of(private_bytes, 0.05) as peak:
             start = time.perf_counter()
-            server = stack.enter_context(serve(model, *flags))
+            server = stack.enter_context(serve(model, *GPU_FLAGS))
             first = {"prompt": [1], "max_tokens": 1}
             server.http.post("/v1/completions", json=first).raise_for_status()
             print(f"cold: {time.perf_counter() - start:.1f} s")
@@ -140,10 +140,17 @@ def run_gpu(cache: Path, sections: list[str]) -> None:
         if "serve" in sections:
             measure_serving(server)
         if "load" in sections:
-            measure_load(server)
+            measure_load(server, "load")
         print(f"idle: {idle_core_fraction(server):.1%} of a core")
     if "serve" in sections:
         print(f"single, PyTorch graph: {float(baseline('graph', GPU_SHAPE, 1024)):.1f} tok/s")
+
+
+def run_deterministic(cache: Path) -> None:
+    with serve(checkpoint(GPU_SHAPE, cache), *GPU_FLAGS, "--deterministic") as server:
+        single = bench(server, input_len=1024, output_len=256, num_prompts=2, max_concurrency=1)
+        print(f"single, deterministic: {single['decode_tokens_per_second']:.1f} tok/s")
+        measure_load(server, "load, deterministic")
 
 
 def run_cpu(cache: Path) -> None:
@@ -160,7 +167,7 @@ def run_cpu(cache: Path) -> None:
 
 
 def main() -> None:
-    known = ["kernels", "serve", "load", "handoff", "routing", "cpu"]
+    known = ["kernels", "serve", "load", "deterministic", "handoff", "routing", "cpu"]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument(
         "sections", nargs="*", help=f"any of {known}; all but the last two need a GPU"
@@ -182,6 +189,8 @@ def main() -> None:
         print(output_of(REPOSITORY / "build/test-bin/kernel_bench", GPU_SHAPE, *parts), end="")
     if {"serve", "load"} & set(sections):
         run_gpu(arguments.checkpoints, sections)
+    if "deterministic" in sections:
+        run_deterministic(arguments.checkpoints)
     if "routing" in sections:
         cluster.run_routing(cluster.GPU_CONVERSATIONS if has_gpu else cluster.CPU_CONVERSATIONS)
     if "cpu" in sections:
