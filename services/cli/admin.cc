@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -92,19 +93,23 @@ Row RowOf(const v1::WorkerStatus& worker) {
           worker.worker_id()};
 }
 
+size_t CountCharacters(std::string_view utf8) {
+  return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
 std::string AlignColumns(std::vector<Row> rows) {
   std::vector<size_t> widths(rows.front().size());
   for (Row& row : rows) {
     for (size_t column = 0; column < row.size(); ++column) {
       // A name must not break its line or reach the terminal as a control code.
       row[column] = absl::Utf8SafeCEscape(row[column]);
-      widths[column] = std::max(widths[column], row[column].size());
+      widths[column] = std::max(widths[column], CountCharacters(row[column]));
     }
   }
   std::string text;
   for (const Row& row : rows) {
     for (size_t column = 0; column < row.size(); ++column) {
-      absl::StrAppendFormat(&text, "%-*s  ", widths[column], row[column]);
+      text.append(row[column]).append(widths[column] - CountCharacters(row[column]) + 2, ' ');
     }
     absl::StripTrailingAsciiWhitespace(&text);
     text += "\n";

@@ -48,7 +48,7 @@ HostsOrError GetAddresses(const std::string& name) {
 }  // namespace
 
 absl::StatusOr<WorkerTarget> ParseWorkerTarget(std::string_view text) {
-  const absl::Status malformed = absl::InvalidArgumentError(
+  absl::Status malformed = absl::InvalidArgumentError(
       absl::StrCat("expected HOST:PORT or dns:///NAME:PORT, got '", text, "'"));
   WorkerTarget target;
   target.is_dns = absl::ConsumePrefix(&text, "dns:///");

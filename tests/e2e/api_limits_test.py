@@ -341,9 +341,10 @@ def test_a_grpc_client_that_stops_reading_is_dropped_alone(server):
 
 def test_without_failover_a_lost_worker_is_an_error_and_never_a_finish(model):
     flags = ["--load-format", "dummy", "--kv-cache-tokens", CONTEXT, "--threads", 1]
+    impatient = ["--no-failover", "--outage-timeout", 0]
     with (
         start("worker", model, "--device", device(), *flags) as worker,
-        start("router", "--worker", worker.grpc_target, "--no-failover") as router,
+        start("router", "--worker", worker.grpc_target, *impatient) as router,
     ):
         wait_until(lambda: router.http.get("/ready").is_success, "the worker to be attached")
         unary = endless_call(router, "Generate")

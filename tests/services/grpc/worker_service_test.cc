@@ -92,6 +92,7 @@ class WorkerServiceTest : public testing::Test {
     // A small, fixed window, so that not reading soon stalls the worker's writes.
     arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    arguments.SetMaxReceiveMessageSize(-1);
     stub_ = v1::Worker::NewStub(
         grpc::CreateCustomChannel(absl::StrCat("127.0.0.1:", server_->port()),
                                   grpc::InsecureChannelCredentials(), arguments));
