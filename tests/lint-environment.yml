@@ -6,7 +6,7 @@ channels:
 dependencies:
   - clang=22.1
   - clang-tools=22.1
-  - python=3.12
+  - python>=3.12
   - ruff=0.16
-  - mypy=2.3
+  - mypy=1.20
   - shellcheck=0.11
