@@ -47,6 +47,10 @@ class Simulation {
                    "the cluster has not recovered");
 
     for (WorkerNode& worker : worker_starts_) worker.CountTotals();
+    // More than two is possible when one of them was draining, or was cut off from the router.
+    const auto num_poisoned =
+        std::ranges::count(worker_starts_, WorkerNode::Exit::kPoisoned, &WorkerNode::exit);
+    if (num_poisoned > 0) world_.Count(absl::StrCat("runs where poison killed ", num_poisoned));
     return world_.outcome();
   }
 
