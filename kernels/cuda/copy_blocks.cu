@@ -44,6 +44,11 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
+void LoadCopyBlocksKernel() {
+  cudaFuncAttributes unused;
+  Check(cudaFuncGetAttributes(&unused, CopyBlocksKernel), "loading a kernel");
+}
+
 void LaunchCopyBlocks(const Stream& stream, const CopyBlocksArgs& args) {
   for (std::span<const BlockCopy> rest = args.copies; !rest.empty();) {
     const size_t count = std::min<size_t>(rest.size(), CopyList::kCapacity);

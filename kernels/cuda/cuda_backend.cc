@@ -77,6 +77,7 @@ class CudaBackend final : public Backend {
     dtype_ = shapes.dtype;
     batch_invariant_ = shapes.batch_invariant;
     ABSL_RETURN_IF_ERROR(PrepareAttention(shapes));
+    LoadCopyBlocksKernel();
     ABSL_ASSIGN_OR_RETURN(char* workspace, Reserve<char>(LibraryGemm::kWorkspaceBytes));
     library_gemm_.emplace(workspace, batch_invariant_);
     ABSL_ASSIGN_OR_RETURN(Buffer staging, AllocateHost(WeightUploader::kStagingBytes));

@@ -17,6 +17,9 @@ void LaunchRopeStore(const Stream& stream, const RopeStoreArgs& args);
 void LaunchCopyBlocks(const Stream& stream, const CopyBlocksArgs& args);
 void LaunchSample(const Stream& stream, const SampleArgs& args);
 
+// CUDA loads a kernel on first use, which would otherwise stall the first hand-off.
+void LoadCopyBlocksKernel();
+
 // Finishes a Linear whose bare product is in `product`, which may be `args.out` itself.
 void LaunchBiasActivation(const Stream& stream, const LinearArgs& args, const Matrix& product);
 
