@@ -223,12 +223,11 @@ TINY_MODELS = {
 }
 
 
-@torch.no_grad()
 def _randomize(model: torch.nn.Module, seed: int) -> None:
     """Layers keep their input's scale, and logits get a standard deviation of about 3."""
     generator = torch.Generator().manual_seed(seed)
     config = model.config
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.requires_grad_(False).named_parameters():
         if name.endswith(".bias"):
             mean, deviation = 0, 0.3
         elif parameter.dim() == 1:
