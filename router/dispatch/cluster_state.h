@@ -18,6 +18,7 @@
 #include "router/dispatch/fair_queue.h"
 #include "router/dispatch/placement.h"
 #include "router/dispatch/prefix_index.h"
+#include "router/dispatch/recent_rate.h"
 
 namespace baton::dispatch {
 
@@ -101,6 +102,7 @@ struct Request {
 
   // Set while it is in its pool's queue or among its suspects. Other choices may run meanwhile.
   std::optional<TimePoint> waiting_since;
+  TimePoint last_placed;
   // Whether it has left the queue before.
   bool resumed = false;
   // Set while its unplaced choices wait for a prefix fetch.
@@ -133,6 +135,9 @@ struct Pool {
   // Taken from the queue, and waiting for a worker to try them.
   std::set<RequestId> suspects;
   int num_reserved = 0;
+  // What decides between fetching a prefix and computing it.
+  RecentRate transfer_bytes;
+  RecentRate prefill_tokens;
 
   // Set while no worker serves and requests still wait for one.
   std::optional<TimePoint> closing_time;

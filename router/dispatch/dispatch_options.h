@@ -25,7 +25,7 @@ struct DispatchOptions {
   // Hand-offs in flight to and from one worker. Must be positive.
   int max_handoffs_per_worker = 16;
   // Under cache-aware routing, a prefix is fetched from a peer that has at least this many tokens
-  // more of it than the chosen worker. 0 is never.
+  // more of it than the chosen worker, unless computing has been seen to be faster. 0 is never.
   int min_prefix_fetch_tokens = 256;
 };
 

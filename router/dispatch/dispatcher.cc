@@ -220,6 +220,7 @@ std::vector<Progress> Dispatcher::ApplyReport(WorkerId id, const v1::Report& rep
     Request& request = *found->second.request;
     const int choice = found->second.choice;
     progress.push_back({request.id, choice, &output});
+    if (output.has_admission()) impl_->planner.NoteFirstToken(request, output.admission(), now);
     impl_->state.AddOutput(worker, found->second, output);
     if (output.finish_reason() != v1::FINISH_REASON_UNSPECIFIED || output.has_error()) {
       impl_->EndChoice(request, choice, /*tell_worker=*/false);
@@ -244,6 +245,7 @@ std::vector<Progress> Dispatcher::ApplyReport(WorkerId id, const v1::Report& rep
   if (!report.transport().empty()) worker.transport = report.transport();
   if (report.draining()) impl_->BeginDrain(worker, now);
   for (const v1::FetchResult& result : report.fetch_results()) {
+    impl_->planner.NoteFetch(worker, result, now);
     impl_->handoffs.ApplyResult(worker, result, now);
   }
   impl_->planner.Notice(worker);

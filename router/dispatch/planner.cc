@@ -76,6 +76,21 @@ void Planner::Notice(const Worker& worker) {
   }
 }
 
+// Samples shorter than a prefix worth fetching would measure latency, not a rate.
+void Planner::NoteFirstToken(const Request& request, const v1::Admission& admission,
+                             TimePoint now) {
+  const int computed = request.submit.token_ids_size() - admission.cached_tokens();
+  if (request.has_output || computed < options_.min_prefix_fetch_tokens) return;
+  const std::chrono::duration<double> elapsed = now - request.last_placed;
+  request.pool->prefill_tokens.Add(computed, elapsed.count() - admission.queue_seconds(), now);
+}
+
+void Planner::NoteFetch(const Worker& worker, const v1::FetchResult& result, TimePoint now) {
+  const double num_blocks = result.num_blocks_moved();
+  if (num_blocks * worker.hello.block_size() < options_.min_prefix_fetch_tokens) return;
+  worker.pool->transfer_bytes.Add(num_blocks * worker.hello.block_bytes(), result.seconds(), now);
+}
+
 void Planner::RemoveWorker(WorkerId id) {
   sources_.erase(id);
   last_rebalanced_.erase(id);
@@ -159,6 +174,7 @@ bool Planner::Place(Request& request, TimePoint now) {
   Worker& worker = *pool.workers[*chosen];
   state_.decisions.placements.push_back({request.id, now - *request.waiting_since});
   request.waiting_since.reset();
+  request.last_placed = now;
   if (cache_aware && worker.hello.prefix_caching()) {
     pool.index.Expect(request.id, worker.id, request.prompt);
   }
@@ -186,11 +202,15 @@ bool Planner::FetchPrefix(Request& request, std::span<WorkerView> views, size_t 
     if (passage != Passage::kOpen) views[i].cached = {};
   }
   const std::optional<PrefixFetch> fetch =
-      ChooseFetch(views, destination, {.min_tokens = min_tokens});
+      ChooseFetch(views, destination,
+                  {.min_tokens = min_tokens,
+                   .transfer_bytes_per_second = request.pool->transfer_bytes.PerSecond(now),
+                   .prefill_tokens_per_second = request.pool->prefill_tokens.PerSecond(now)});
   if (fetch.has_value()) {
     Worker& source = *workers[fetch->source];
-    if (handoffs_.PassageBetween(source, *workers[destination], now) != Passage::kOpen)
+    if (handoffs_.PassageBetween(source, *workers[destination], now) != Passage::kOpen) {
       return false;
+    }
     handoffs_.FetchPrefix(request, source, *workers[destination], fetch->num_tokens, now);
   } else if (refused != nullptr) {
     handoffs_.CountImpossible(HandoffKind::kPrefixFetch, *refused, *workers[destination]);

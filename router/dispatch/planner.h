@@ -26,6 +26,9 @@ class Planner {
 
   // To be called when a worker has joined, reported or begun to drain.
   void Notice(const Worker& worker);
+  // These measure how fast workers compute a prompt, and how fast they move one.
+  void NoteFirstToken(const Request& request, const v1::Admission& admission, TimePoint now);
+  void NoteFetch(const Worker& worker, const v1::FetchResult& result, TimePoint now);
   void RemoveWorker(WorkerId id);
 
   // Running sequences get room first, then resumed requests, then suspects, then new requests.

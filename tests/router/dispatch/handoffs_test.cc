@@ -356,6 +356,37 @@ TEST_F(HandoffsTest, FetchesAPrefixBeforeItSubmits) {
   EXPECT_THAT(Results(), ElementsAre(Pair(kPrefixFetch, kMoved)));
 }
 
+// A fetch here moves 300 tokens in 0.5 s. Computing 320 takes `prefill`.
+TEST_F(HandoffsTest, FetchesAPrefixOnlyWhileThatIsFasterThanComputing) {
+  options_.routing = RoutingPolicy::kCacheAware;
+  AddWorker(1, 64);
+  AddWorker(2, 64);
+  RequestId id = 10;
+  const auto compute = [&](milliseconds prefill) {
+    const WorkerId worker = Place(++id, 1, 320);
+    Wait(prefill + milliseconds(1000));
+    Report(worker, absl::StrCat("outputs { sequence_id: ", SubmitOf(id).sequence_id(),
+                                " token_ids: 320 admission { queue_seconds: 1 } }"));
+    Cancel(id);
+  };
+  const auto fetches = [&] {
+    Cache(1, ++id, 75);
+    Report(1, "load { num_running: 30 }");
+    Place(id, 1, 320);
+    const bool fetched = !fetches_.empty();
+    if (fetched) AnswerFetch();
+    Cancel(id);
+    return fetched;
+  };
+
+  for (int i = 0; i < 3; ++i) compute(milliseconds(800));
+  for (int i = 0; i < 4; ++i) EXPECT_TRUE(fetches());
+  compute(milliseconds(300));
+  EXPECT_FALSE(fetches());
+  Wait(std::chrono::minutes(5));
+  EXPECT_TRUE(fetches());
+}
+
 TEST_F(HandoffsTest, AFailedPrefixFetchComputes) {
   BeginPrefixFetch();
   AnswerFetch(kNoRoom);
