@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.bench.shapes import CPU_SHAPE, GPU_SHAPE
+from tests.bench.shapes import CPU_SHAPE, GPU_SHAPE, SHARED_GPU_SHAPE
 from tests.support.cluster import (
     BLOCK_SIZE,
     Cluster,
@@ -56,6 +56,7 @@ class Conversations:
     """Chats that share a system prompt. Each opens with a document, and grows by every turn."""
 
     device: str
+    model: Path
     system_tokens: int
     document_tokens: int
     message_tokens: int
@@ -71,8 +72,10 @@ class Conversations:
         return self.system_tokens + self.document_tokens + self.num_turns * turn_tokens
 
 
-CPU_CONVERSATIONS = Conversations("cpu", 32, 128, 24, 8)
-GPU_CONVERSATIONS = Conversations("cuda", 512, 4096, 384, 128)
+CPU_CONVERSATIONS = Conversations("cpu", CPU_SHAPE, 32, 128, 24, 8)
+GPU_CONVERSATIONS = [
+    Conversations("cuda", model, 512, 4096, 384, 128) for model in (CPU_SHAPE, SHARED_GPU_SHAPE)
+]
 
 
 def converse(cluster: Cluster, workload: Conversations) -> list[Stream]:
@@ -104,12 +107,13 @@ def run_routing(workload: Conversations) -> None:
     flags += ["--max-model-len", workload.context, "--max-num-seqs", 8]
     flags += ["--kv-cache-tokens", (workload.num_conversations + 1) * workload.context]
     report(
-        f"routing: {workload.num_workers} workers, {workload.num_conversations} conversations of"
+        f"routing, {workload.model.name} on {workload.device}:"
+        f" {workload.num_workers} workers, {workload.num_conversations} conversations of"
         f" {workload.num_turns} turns and {workload.context} tokens, {workload.concurrency} at once"
     )
     medians = {}
     for policy in ("cache-aware", "round-robin"):
-        specs = [WorkerSpec(CPU_SHAPE, flags)] * workload.num_workers
+        specs = [WorkerSpec(workload.model, flags)] * workload.num_workers
         with start_cluster(specs, "--routing", policy) as cluster:
             turns = converse(cluster, workload)
         times = [turn.time_to_first_token for turn in turns]

@@ -153,6 +153,15 @@ def run_deterministic(cache: Path) -> None:
         measure_load(server, "load, deterministic")
 
 
+def run_placement() -> None:
+    tool = REPOSITORY / "build/test-bin/placement_bench"
+    print(output_of(tool, "latency"), end="")
+    if data := os.environ.get("BATON_TEST_DATA"):
+        print(output_of(tool, "trace", Path(data, "mooncake-conversation.jsonl")), end="")
+    else:
+        print("the trace is not replayed, since BATON_TEST_DATA is unset")
+
+
 def run_cpu(cache: Path) -> None:
     model = checkpoint(CPU_SHAPE, cache)
     threads = len(os.sched_getaffinity(0))
@@ -167,10 +176,10 @@ def run_cpu(cache: Path) -> None:
 
 
 def main() -> None:
-    known = ["kernels", "serve", "load", "deterministic", "handoff", "routing", "cpu"]
+    known = ["kernels", "serve", "load", "deterministic", "handoff", "placement", "routing", "cpu"]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument(
-        "sections", nargs="*", help=f"any of {known}; all but the last two need a GPU"
+        "sections", nargs="*", help=f"any of {known}; all but the last three need a GPU"
     )
     parser.add_argument(
         "--checkpoints",
@@ -180,7 +189,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     has_gpu = Path("/dev/nvidiactl").exists()
-    sections = arguments.sections or (known if has_gpu else ["routing", "cpu"])
+    sections = arguments.sections or (known if has_gpu else known[-3:])
     if unknown := set(sections) - set(known):
         parser.error(f"there is no section called {', '.join(unknown)}")
 
@@ -191,8 +200,11 @@ def main() -> None:
         run_gpu(arguments.checkpoints, sections)
     if "deterministic" in sections:
         run_deterministic(arguments.checkpoints)
+    if "placement" in sections:
+        run_placement()
     if "routing" in sections:
-        cluster.run_routing(cluster.GPU_CONVERSATIONS if has_gpu else cluster.CPU_CONVERSATIONS)
+        for workload in cluster.GPU_CONVERSATIONS if has_gpu else [cluster.CPU_CONVERSATIONS]:
+            cluster.run_routing(workload)
     if "cpu" in sections:
         run_cpu(arguments.checkpoints)
     if "handoff" in sections:

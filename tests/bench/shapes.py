@@ -3,4 +3,6 @@
 from tests.support.server import REPOSITORY
 
 GPU_SHAPE = REPOSITORY / "tests/bench/llama-8b"
+# Four of these fit on one GPU.
+SHARED_GPU_SHAPE = REPOSITORY / "tests/bench/llama-3b"
 CPU_SHAPE = REPOSITORY / "tests/bench/llama-360m"
