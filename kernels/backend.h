@@ -18,6 +18,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "kernels/formats/quantized_matrix.h"
 #include "kernels/ops.h"
 #include "kernels/tensor.h"
 
@@ -52,6 +53,8 @@ struct OpShapes {
   // Whether each token's results must have the same bits in every batch: alone or not, decoded or
   // in any chunk of a prompt.
   bool batch_invariant = false;
+  // Whether the KV cache is DType::kFp8, and not of the activations' type.
+  bool fp8_kv_cache = false;
 };
 
 // Rows of a weight in host memory, at any alignment; usually a range of a mapped file.
@@ -65,17 +68,22 @@ struct WeightPart {
   int64_t row_stride = 0;
   int64_t col_stride = 1;
   uint64_t random_seed = 0;
+  // If set, it holds the part, and only `rows` of the fields above counts.
+  std::shared_ptr<const QuantizedMatrix> quantized;
 };
 
 // The standard deviation of a random part.
 inline constexpr float kRandomWeightStddev = 0.02F;
 
-// A weight is its parts stacked, such as the query, key and value projections.
+// A weight is its parts stacked, such as the query, key and value projections. Parts may differ in
+// their encodings, and plain ones may stand beside quantized ones.
 struct WeightSource {
   std::vector<WeightPart> parts;
   int cols = 0;
   // The first half of the rows gates the second; see LinearArgs.
   bool gated = false;
+  // Embed will read it, and perhaps Linear too.
+  bool is_table = false;
 };
 
 struct LoadedWeight {
@@ -124,8 +132,8 @@ class Backend {
   // Refuses shapes that the kernels cannot run, and reserves their workspace. Called once, before
   // everything below.
   virtual absl::Status Prepare(const OpShapes& shapes) = 0;
-  // The type of activations and of the KV cache.
   virtual DType activation_dtype() const = 0;
+  virtual DType kv_dtype() const { return activation_dtype(); }
 
   virtual absl::StatusOr<Buffer> Allocate(size_t bytes) = 0;
   // Host memory that the copies below can use without waiting (pinned, on a GPU).

@@ -1,8 +1,8 @@
 // The arguments of the back ends' ops, and what each op computes.
 //
-// Every pointer is device memory. Activations, and the KV cache, have the back end's activation
-// type; per-channel vectors (norm gains, biases) are always float. Ops compute in float. The counts
-// in these structs size the launch; everything that differs between two replays of a graph is read
+// Every pointer is device memory. Activations and the KV cache have the back end's types for them;
+// per-channel vectors (norm gains, biases) are always float. Ops compute in float. The counts in
+// these structs size the launch; everything that differs between two replays of a graph is read
 // from device memory.
 #pragma once
 
@@ -43,6 +43,8 @@ struct EmbedArgs {
   const int32_t* token_indices = nullptr;  // [out.rows]
   Weight position_table;                   // Optional.
   const int32_t* positions = nullptr;      // [out.rows]
+  // The token of the table's first row. A token outside a shard's table gets zeros from it.
+  int first_token = 0;
 };
 
 enum class NormKind : uint8_t { kRms, kLayer };
@@ -59,6 +61,9 @@ struct AddNormArgs {
   const float* gain = nullptr;  // [cols]
   const float* bias = nullptr;  // Optional; [cols]
   float epsilon = 0;
+  // Optional: the weight of the one Linear that reads `out`. The back end may then leave the result
+  // only in the form that this weight's kernel wants; see LinearArgs::in_is_prepared.
+  Weight reader;
 };
 
 enum class Activation : uint8_t { kNone, kSilu, kGeluTanh, kGeluErf, kRelu };
@@ -75,6 +80,10 @@ struct LinearArgs {
   bool gated = false;  // As the weight was loaded.
   // Room for [in.rows, weight.rows] activations. Needed only with an activation.
   void* scratch = nullptr;
+  // Optional, as in AddNormArgs.
+  Weight reader;
+  // The op just before this one wrote `in`, with `weight` as its reader.
+  bool in_is_prepared = false;
 };
 
 // For each token's row of `qkv`, which is [num_heads queries | keys | values] of head_dim each:

@@ -7,9 +7,13 @@
 
 namespace baton {
 
-enum class DType : uint8_t { kF32, kF16, kBF16 };
+// kFp8 is E4M3, and only a KV cache has it.
+enum class DType : uint8_t { kF32, kF16, kBF16, kFp8 };
 
-constexpr size_t SizeOf(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+constexpr size_t SizeOf(DType dtype) {
+  if (dtype == DType::kFp8) return 1;
+  return dtype == DType::kF32 ? 4 : 2;
+}
 
 // The name that `--dtype` and config.json use.
 constexpr std::string_view NameOf(DType dtype) {
@@ -20,6 +24,8 @@ constexpr std::string_view NameOf(DType dtype) {
       return "float16";
     case DType::kBF16:
       return "bfloat16";
+    case DType::kFp8:
+      return "fp8";
   }
   return "";
 }
@@ -54,6 +60,9 @@ struct Weight {
   DType dtype = DType::kF32;
   int rows = 0;  // Output features, or table entries.
   int cols = 0;  // Input features.
+  // Null for a plain matrix of `dtype`. Otherwise the back end's own description of a quantized
+  // weight, in host memory that lives as long as the weight's storage.
+  const void* layout = nullptr;
 };
 
 }  // namespace baton

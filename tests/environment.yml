@@ -19,3 +19,6 @@ dependencies:
   - pytest=9
   - pytest-timeout
   - prometheus_client
+  - gguf
+  - ml_dtypes
+  - pip

@@ -290,6 +290,8 @@ void MultiplySlab(const LinearArgs& args, int first_row, int rows, float* worksp
         return MultiplyBlock<hwy::float16_t>(args, block);
       case DType::kBF16:
         return MultiplyBlock<hwy::bfloat16_t>(args, block);
+      case DType::kFp8:
+        return;  // No plain weight has it.
     }
   });
 }

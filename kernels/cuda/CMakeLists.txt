@@ -7,7 +7,7 @@ list(PREPEND CMAKE_LIBRARY_PATH
   ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib64 ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib)
 find_package(CUDAToolkit 12.8 REQUIRED)
 
-baton_sources(host_sources attention gemm)
+baton_sources(host_sources attention gemm quantized)
 file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS *.cu)
 file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS *_sm90.cu)
 list(REMOVE_ITEM portable_sources ${hopper_sources})
@@ -17,7 +17,8 @@ set_target_properties(baton_cuda_sm90 PROPERTIES
   CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
 
 add_library(baton_cuda MODULE ${host_sources} ${portable_sources})
-target_link_libraries(baton_cuda PRIVATE baton_cuda_sm90 CUDA::cublasLt CUDA::cudart_static)
+target_link_libraries(baton_cuda PRIVATE
+  baton_cuda_sm90 baton_formats CUDA::cublasLt CUDA::cudart_static)
 
 foreach(target baton_cuda baton_cuda_sm90)
   target_link_libraries(${target} PRIVATE baton_base)

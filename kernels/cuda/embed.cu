@@ -14,9 +14,10 @@ __global__ void EmbedKernel(const EmbedArgs args) {
   LetNextKernelStart();
   WaitForEarlierKernels();
   const int row = blockIdx.x;
-  const T* embedding = Row<T>(args.table, args.token_table[args.token_indices[row]]);
+  const int entry = args.token_table[args.token_indices[row]] - args.first_token;
+  const bool is_held = entry >= 0 && entry < args.table.rows;
   for (int col = threadIdx.x * kVectorSize; col < args.out.cols; col += kThreads * kVectorSize) {
-    Floats x = LoadVector(embedding + col);
+    Floats x = is_held ? LoadVector(Row<T>(args.table, entry) + col) : Floats{};
     if (args.position_table.data != nullptr) {
       x = x + LoadVector(Row<T>(args.position_table, args.positions[row]) + col);
     }

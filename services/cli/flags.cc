@@ -195,6 +195,11 @@ void AddEngineFlags(CLI::App& app, EngineOptions& options) {
             {{"auto", LoadFormat::kAuto},
              {"safetensors", LoadFormat::kAuto},
              {"dummy", LoadFormat::kDummy}});
+  app.add_option("--quantization", options.quantization,
+                 "fp8 quantizes a plain checkpoint as it loads. Default: as the files say");
+  app.add_option("--tensor-parallel-size", options.tensor_parallel_size,
+                 "Processes that share each copy of the model, on a GPU each")
+      ->transform(Integer(1, 256));
   app.add_option("--threads", options.threads, "CPU threads per worker; 0 shares out the cores")
       ->transform(Integer(0, 1024));
   app.add_option("--max-model-len", options.max_model_len,
@@ -213,6 +218,8 @@ void AddEngineFlags(CLI::App& app, EngineOptions& options) {
   app.add_option("--kv-cache-tokens", options.kv_cache_tokens,
                  "The size of a worker's KV cache. Default: chosen from the memory there is")
       ->transform(Integer(1));
+  AddChoice(app, "--kv-cache-dtype", options.fp8_kv_cache, "auto is the activations' type",
+            {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}});
   app.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", options.enable_prefix_caching,
                "Reuse the KV blocks of equal prefixes. Default: on");
   app.add_flag("--enforce-eager", options.enforce_eager,
@@ -233,6 +240,17 @@ void AddEngineFlags(CLI::App& app, EngineOptions& options) {
   app.add_option("--handoff-timeout", options.handoff_timeout,
                  "Seconds for which a hand-off may make no progress")
       ->check(PositiveSeconds());
+}
+
+void AddNodeFlags(CLI::App& app, EngineOptions& options) {
+  app.option_defaults()->group("Several hosts");
+  app.add_option("--nnodes", options.nnodes, "Hosts that the tensor-parallel ranks are spread over")
+      ->transform(Integer(1, 256));
+  app.add_option("--node-rank", options.node_rank, "Which of them this is; host 0 serves")
+      ->transform(Integer(0, 255));
+  app.add_option("--master-addr", options.master_addr, "The address of host 0");
+  app.add_option("--master-port", options.master_port, "The port where host 0 waits for the others")
+      ->transform(Integer(1, kMaxPort));
 }
 
 void AddDrainFlag(CLI::App& app, double& seconds, const std::string& help) {
@@ -286,6 +304,7 @@ void AddFlags(CLI::App& app, WorkerCommand& command) {
   AddDrainFlag(app, command.drain_timeout, "Seconds that its sequences get to move after SIGTERM");
   AddListenFlags(app, command.listen);
   AddEngineFlags(app, command.model.engine);
+  AddNodeFlags(app, command.model.engine);
 }
 
 void AddTargetFlag(CLI::App& app, std::string& target) {

@@ -33,8 +33,20 @@ struct EngineOptions {
   int device_index = 0;
   // Unset is the checkpoint's 16-bit type, or bfloat16 if it has none. The CPU computes in float.
   std::optional<DType> dtype;
+  // "fp8" quantizes a plain checkpoint as it loads; with LoadFormat::kDummy, any encoding's name
+  // gives random weights in it. Empty is as the files say.
+  std::string quantization;
   // Of the CPU back end; 0 is one per core.
   int threads = 0;
+
+  // The processes that share the model, each on a GPU of its own.
+  int tensor_parallel_size = 1;
+  // The hosts that they are spread over, and which of them this one is.
+  int nnodes = 1;
+  int node_rank = 0;
+  // Where the first host waits for the others.
+  std::string master_addr = "127.0.0.1";
+  int master_port = 29501;
 
   // Unset is the model's own limit, or what the KV cache holds if that is less.
   std::optional<int> max_model_len;
@@ -46,6 +58,8 @@ struct EngineOptions {
   double gpu_memory_utilization = 0.9;
   // The size of the KV cache. Unset is as large as memory allows.
   std::optional<int64_t> kv_cache_tokens;
+  // --kv-cache-dtype fp8
+  bool fp8_kv_cache = false;
   bool enable_prefix_caching = true;
   // Launches every op by itself, instead of replaying graphs.
   bool enforce_eager = false;

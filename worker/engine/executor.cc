@@ -81,7 +81,7 @@ absl::Status Executor::AllocateKvCache(int num_blocks) {
   graphs_.clear();
   caches_.clear();
   kv_storage_.reset();
-  KvCache cache = LayerCache(spec_, backend_.activation_dtype());
+  KvCache cache = LayerCache(spec_, backend_.kv_dtype());
   cache.num_blocks = num_blocks;
   const size_t layer_bytes = cache.block_bytes() * num_blocks;
   ABSL_ASSIGN_OR_RETURN(kv_storage_, backend_.Allocate(layer_bytes * spec_.num_layers()));

@@ -157,7 +157,7 @@ absl::Status LoadDecoder(const EngineOptions& options, const ModelSpec& spec,
   }
   const Checkpoint* weights = checkpoint ? &*checkpoint : nullptr;
   ABSL_ASSIGN_OR_RETURN(model.decoder, Decoder::Load(spec, weights, *model.backend, limits));
-  model.identity = MakeKvIdentity(spec, weights, model.backend->activation_dtype());
+  model.identity = MakeKvIdentity(spec, weights, model.backend->kv_dtype());
   return absl::OkStatus();
 }
 
@@ -224,7 +224,7 @@ absl::StatusOr<MemoryPlan> SetUpHostCache(const EngineOptions& options, MemorySi
 void LogReady(const ModelSpec& spec, const LoadedModel& model, const PhaseTimer& timer) {
   const Backend& backend = *model.backend;
   const SchedulerConfig& config = model.scheduler_config;
-  const size_t cache_bytes = config.num_blocks * KvBlockBytes(spec, backend.activation_dtype());
+  const size_t cache_bytes = config.num_blocks * KvBlockBytes(spec, backend.kv_dtype());
   LOG(INFO) << "Loaded " << spec.architecture << " on " << backend.device().name << " in "
             << NameOf(backend.activation_dtype()) << ": " << timer.summary();
   LOG(INFO) << "Weights take " << FormatBytes(model.decoder->weight_bytes()) << ", the KV cache "
@@ -272,7 +272,8 @@ absl::StatusOr<LoadedModel> LoadModel(const EngineOptions& options,
                                                .head_dim = spec.head_dim,
                                                .max_num_tokens = limits.max_num_tokens,
                                                .max_num_seqs = limits.max_num_seqs,
-                                               .batch_invariant = options.deterministic}));
+                                               .batch_invariant = options.deterministic,
+                                               .fp8_kv_cache = options.fp8_kv_cache}));
 
   // A forecast refuses a hopeless model at once, and keeps the tables that have an entry for each
   // position from being made for a context that the cache could never hold.
@@ -281,7 +282,7 @@ absl::StatusOr<LoadedModel> LoadModel(const EngineOptions& options,
       .is_host = is_host,
       .memory = model.backend->memory(),
       .pending_bytes = EstimateWeightBytes(spec, is_host ? spec.dtype : dtype),
-      .block_bytes = KvBlockBytes(spec, model.backend->activation_dtype()),
+      .block_bytes = KvBlockBytes(spec, model.backend->kv_dtype()),
       .max_num_seqs = limits.max_num_seqs,
       .max_model_len = limits.max_model_len};
   ABSL_ASSIGN_OR_RETURN(const MemoryPlan forecast, PlanMemory(options, situation));

@@ -19,6 +19,13 @@ LinearArgs Projection(const Matrix& out, const Matrix& in, const LinearWeights& 
   return {.out = out, .in = in, .weight = linear.weight, .bias = linear.bias};
 }
 
+// For an input that was written with this projection as its reader.
+LinearArgs PreparedProjection(const Matrix& out, const Matrix& in, const LinearWeights& linear) {
+  LinearArgs args = Projection(out, in, linear);
+  args.in_is_prepared = true;
+  return args;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Load(const ModelSpec& spec,
@@ -113,8 +120,9 @@ void Decoder::Attend(int layer, const Batch& batch, const KvCache& cache) {
 
   AddNormArgs norm = NormArgs(weights.attention_norm, batch.num_tokens);
   if (layer == 0) norm.delta = {};  // Nothing has been added to the embeddings yet.
+  norm.reader = weights.qkv.weight;
   backend_.AddNorm(norm);
-  backend_.Linear(Projection(qkv, norm.out, weights.qkv));
+  backend_.Linear(PreparedProjection(qkv, norm.out, weights.qkv));
   backend_.RopeStore({.qkv = qkv,
                       .batch = batch,
                       .cache = cache,
@@ -135,15 +143,17 @@ void Decoder::Attend(int layer, const Batch& batch, const KvCache& cache) {
 
 void Decoder::FeedForward(int layer, int num_tokens) {
   const LayerWeights& weights = weights_.layers[layer];
-  const AddNormArgs norm = NormArgs(weights.feed_forward_norm, num_tokens);
+  AddNormArgs norm = NormArgs(weights.feed_forward_norm, num_tokens);
+  norm.reader = weights.up.weight;
   backend_.AddNorm(norm);
 
-  LinearArgs up = Projection(activated_.Top(num_tokens), norm.out, weights.up);
+  LinearArgs up = PreparedProjection(activated_.Top(num_tokens), norm.out, weights.up);
   up.activation = spec_.activation;
   up.gated = spec_.gated();
   up.scratch = up_.data;
+  up.reader = weights.down.weight;
   backend_.Linear(up);
-  backend_.Linear(Projection(delta_.Top(num_tokens), up.out, weights.down));
+  backend_.Linear(PreparedProjection(delta_.Top(num_tokens), up.out, weights.down));
 }
 
 AddNormArgs Decoder::NormArgs(const NormWeights& norm, int num_tokens) const {

@@ -189,7 +189,8 @@ class WeightLoader {
   }
 
   void PlanTable(const WeightPart& part, Weight& destination) {
-    matrices_.emplace_back(&destination, WeightSource{.parts = {part}, .cols = spec_.hidden_size});
+    matrices_.emplace_back(
+        &destination, WeightSource{.parts = {part}, .cols = spec_.hidden_size, .is_table = true});
   }
 
   static bool AreEqualTables(const WeightPart& a, const WeightPart& b) {

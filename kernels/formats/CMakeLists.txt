@@ -1,0 +1,1 @@
+baton_library(baton_formats PCH base)
