@@ -128,7 +128,8 @@ void Embed(const EmbedArgs& args, ThreadPool& pool) {
   ForEachRow(args.out, pool, [&](int row) {
     float* out = RowOf(args.out, row);
     std::fill_n(out, args.out.cols, 0.0F);
-    AddWeightRow(args.table, args.token_table[args.token_indices[row]], out);
+    const int entry = args.token_table[args.token_indices[row]] - args.first_token;
+    if (entry >= 0 && entry < args.table.rows) AddWeightRow(args.table, entry, out);
     if (args.position_table.data != nullptr) {
       AddWeightRow(args.position_table, args.positions[row], out);
     }
