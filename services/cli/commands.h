@@ -52,6 +52,8 @@ struct ServeCommand {
   std::vector<std::string> worker_flags;
   // The environment variables of all of a worker's flags, which its child processes must not see.
   std::vector<std::string> worker_variables;
+  // What they get in their place, as NAME=value: secrets, which a command line would show to all.
+  std::vector<std::string> worker_environment;
 };
 
 struct RouterCommand {
