@@ -21,6 +21,7 @@ enum class WorkerRole : uint8_t { kBoth, kPrefill, kDecode };
 
 // Engine::Create checks every field, and chooses a value for each one that is unset.
 struct EngineOptions {
+  // Or a .gguf file.
   std::filesystem::path model_folder;
   // Empty is the name of the folder.
   std::string served_model_name;
@@ -36,7 +37,7 @@ struct EngineOptions {
   // "fp8" quantizes a plain checkpoint as it loads; with LoadFormat::kDummy, any encoding's name
   // gives random weights in it. Empty is as the files say.
   std::string quantization;
-  // Of the CPU back end; 0 is one per core.
+  // Of the CPU back end, over all of a host's ranks; 0 is one per core.
   int threads = 0;
 
   // The processes that share the model, each on a GPU of its own.
@@ -47,6 +48,10 @@ struct EngineOptions {
   // Where the first host waits for the others.
   std::string master_addr = "127.0.0.1";
   int master_port = 29501;
+  // Seconds of silence after which a rank counts as frozen, which ends its group.
+  double rank_timeout = 10;
+  // BATON_SHARE_GPU: a host's ranks all use one GPU and divide its memory. For tests; it is slow.
+  bool share_gpu = false;
 
   // Unset is the model's own limit, or what the KV cache holds if that is less.
   std::optional<int> max_model_len;
