@@ -22,7 +22,11 @@ absl::StatusOr<Config> Config::Parse(std::string_view text, std::string_view fil
   if (!object.is_object()) {
     return absl::InvalidArgumentError(absl::StrCat(file_name, " must hold a JSON object"));
   }
-  return Config(std::move(object), absl::StrCat(file_name, ": "));
+  return FromObject(std::move(object), file_name);
+}
+
+Config Config::FromObject(Json object, std::string_view file_name) {
+  return {std::move(object), absl::StrCat(file_name, ": ")};
 }
 
 absl::StatusOr<int> Config::GetSize(std::string_view key, std::optional<int> fallback,
@@ -71,6 +75,11 @@ std::vector<const Json*> Config::Items(std::string_view key) const {
   std::vector<const Json*> items;
   for (const Json& item : *value) items.push_back(&item);
   return items;
+}
+
+absl::StatusOr<Config> ReadModelConfig(const std::filesystem::path& model) {
+  ABSL_RETURN_IF_ERROR(RequireFolder(model));
+  return Config::Read(model / "config.json");
 }
 
 }  // namespace baton

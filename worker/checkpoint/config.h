@@ -25,8 +25,10 @@ class Config {
   // An absent file reads as one with no fields.
   static absl::StatusOr<Config> ReadOptional(const std::filesystem::path& path);
   static absl::StatusOr<Config> Parse(std::string_view text, std::string_view file_name);
+  static Config FromObject(Json object, std::string_view file_name);
 
   bool empty() const { return object_.empty(); }
+  const Json& object() const { return object_; }
   bool Has(std::string_view key) const { return FindMember(object_, key) != nullptr; }
   // For the few fields where transformers tells null ("none") from absent ("the default").
   bool IsNull(std::string_view key) const { return object_.contains(key) && !Has(key); }
@@ -73,5 +75,8 @@ class Config {
   Json object_;
   std::string location_;  // Goes before a key, such as "config.json: rope_scaling.".
 };
+
+// The config.json of a model's folder, or the equivalent of one from a GGUF file's metadata.
+absl::StatusOr<Config> ReadModelConfig(const std::filesystem::path& model);
 
 }  // namespace baton
