@@ -1,1 +1,2 @@
-baton_library(baton_checkpoint PCH messages DEPS baton_kernels baton_proto)
+baton_library(baton_checkpoint PCH messages SUBDIRS gguf importers
+  DEPS baton_formats baton_kernels baton_proto)

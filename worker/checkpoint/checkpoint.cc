@@ -1,143 +1,58 @@
 #include "worker/checkpoint/checkpoint.h"
 
-#include <algorithm>
-#include <map>
-#include <system_error>
-#include <utility>
+#include <cstdint>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "proto/json.h"
+#include "kernels/formats/decode.h"
+#include "kernels/formats/slice.h"
+#include "kernels/sampling_noise.h"
+#include "worker/checkpoint/dummy_checkpoint.h"
+#include "worker/checkpoint/safetensors_checkpoint.h"
 
 namespace baton {
-namespace {
-
-constexpr std::string_view kSingleName = "model.safetensors";
-constexpr std::string_view kIndexName = "model.safetensors.index.json";
-
-constexpr size_t kSamplesPerTensor = 32;
-constexpr size_t kSampleBytes = 128;
-
-// The names of each shard's tensors.
-using ShardIndex = std::map<std::string, absl::flat_hash_set<std::string>>;
-
-absl::StatusOr<ShardIndex> ReadIndex(const std::filesystem::path& path) {
-  ABSL_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-  ABSL_ASSIGN_OR_RETURN(const Json root, ParseJson(file.contents(), path.string()));
-  const Json* weight_map = FindMember(root, "weight_map");
-  if (weight_map == nullptr || !weight_map->is_object()) {
-    return absl::InvalidArgumentError(absl::StrCat(path.string(), " has no weight_map"));
-  }
-  ShardIndex index;
-  for (const auto& [tensor, value] : weight_map->get_ref<const Json::object_t&>()) {
-    const std::string what = absl::StrCat(path.string(), ": the shard of ", tensor);
-    ABSL_ASSIGN_OR_RETURN(const std::string shard, JsonAs<std::string>(value, what));
-    const std::filesystem::path relative = std::filesystem::path(shard).lexically_normal();
-    if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
-      return absl::InvalidArgumentError(
-          absl::StrCat(what, " must be a file inside the folder, not \"", shard, "\""));
-    }
-    index[relative.string()].insert(tensor);
-  }
-  return index;
-}
-
-// Names what the folder has instead, since that decides the remedy.
-absl::Status NoWeights(const std::filesystem::path& folder) {
-  std::map<std::string, std::string> name_by_extension;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    name_by_extension[entry->path().extension().string()] = entry->path().filename().string();
-  }
-  std::string message =
-      absl::StrCat(folder.string(), " has neither ", kSingleName, " nor ", kIndexName);
-  if (const auto found = name_by_extension.find(".safetensors"); found != name_by_extension.end()) {
-    return absl::NotFoundError(absl::StrCat(message, ", so ", found->second, " cannot be used"));
-  }
-  for (const char* extension : {".bin", ".pth", ".pt", ".gguf"}) {
-    if (const auto found = name_by_extension.find(extension); found != name_by_extension.end()) {
-      absl::StrAppend(&message, "; convert ", found->second, " to safetensors");
-      break;
-    }
-  }
-  return absl::NotFoundError(message);
-}
-
-}  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder) {
-  ABSL_RETURN_IF_ERROR(RequireFolder(folder));
+  ABSL_ASSIGN_OR_RETURN(SafetensorsFolder files, SafetensorsFolder::Open(folder));
   Checkpoint checkpoint;
-  if (EntryExists(folder / kSingleName)) {
-    ABSL_ASSIGN_OR_RETURN(const auto tensors, checkpoint.MapFile(folder / kSingleName));
-    for (const StoredTensor& tensor : tensors) checkpoint.tensors_[tensor.name] = tensor;
-  } else if (EntryExists(folder / kIndexName)) {
-    ABSL_RETURN_IF_ERROR(checkpoint.AddShards(folder / kIndexName));
-  } else {
-    return NoWeights(folder);
-  }
+  checkpoint.old_ = std::make_shared<SafetensorsFolder>(std::move(files));
   return checkpoint;
 }
 
-absl::Status Checkpoint::AddShards(const std::filesystem::path& index_path) {
-  ABSL_ASSIGN_OR_RETURN(const ShardIndex index, ReadIndex(index_path));
-  for (const auto& [shard, names] : index) {
-    ABSL_ASSIGN_OR_RETURN(const auto tensors, MapFile(index_path.parent_path() / shard));
-    for (const StoredTensor& tensor : tensors) {
-      // Where several shards have a tensor, the index decides.
-      if (names.contains(tensor.name) || !Contains(tensor.name)) tensors_[tensor.name] = tensor;
-    }
-  }
-  return absl::OkStatus();
+absl::StatusOr<WeightPart> Checkpoint::GetMatrix(std::string_view, const MatrixShape&) const {
+  return absl::FailedPreconditionError("use OpenCheckpoint");
 }
 
-absl::StatusOr<std::vector<StoredTensor>> Checkpoint::MapFile(const std::filesystem::path& path) {
-  ABSL_ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path));
-  files_.push_back(std::move(file));
-  return ParseSafetensors(files_.back().contents(), path.string());
+absl::StatusOr<std::vector<float>> Checkpoint::GetVector(std::string_view, int) const {
+  return absl::FailedPreconditionError("use OpenCheckpoint");
 }
 
-absl::StatusOr<TensorView> Checkpoint::Get(std::string_view name,
-                                           std::span<const int64_t> shape) const {
-  const auto found = tensors_.find(name);
-  if (found == tensors_.end()) {
-    return absl::NotFoundError(absl::StrCat("the checkpoint has no tensor ", name));
-  }
-  const StoredTensor& tensor = found->second;
-  if (!std::ranges::equal(tensor.shape, shape)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("tensor ", name, " has shape [", absl::StrJoin(tensor.shape, ", "),
-                     "], but config.json calls for [", absl::StrJoin(shape, ", "), "]"));
-  }
-  const void* data = tensor.bytes.data();
-  if (tensor.dtype == "F32") return TensorView{data, DType::kF32};
-  if (tensor.dtype == "F16") return TensorView{data, DType::kF16};
-  if (tensor.dtype == "BF16") return TensorView{data, DType::kBF16};
-  return absl::UnimplementedError(absl::StrCat("tensor ", name, " has type ", tensor.dtype,
-                                               "; only F32, F16 and BF16 are supported"));
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& path,
+                                                           const CheckpointOptions& options) {
+  if (options.dummy) return OpenDummyCheckpoint(path, options);
+  return OpenSafetensorsCheckpoint(path, options.quantization);
 }
 
-std::string Checkpoint::Sample() const {
-  std::map<std::string_view, const StoredTensor*> by_name;
-  for (const auto& [name, tensor] : tensors_) by_name[name] = &tensor;
-  std::string sample;
-  for (const auto& [name, tensor] : by_name) {
-    absl::StrAppend(&sample, name, " ", tensor->dtype, " ", absl::StrJoin(tensor->shape, ","), ":");
-    const std::string_view bytes = tensor->bytes;
-    if (bytes.size() <= kSamplesPerTensor * kSampleBytes) {
-      sample += bytes;
-      continue;
-    }
-    // From the first bytes to the last.
-    for (size_t index = 0; index < kSamplesPerTensor; ++index) {
-      const size_t offset = (bytes.size() - kSampleBytes) * index / (kSamplesPerTensor - 1);
-      sample += bytes.substr(offset, kSampleBytes);
-    }
+WeightPart Slice(const WeightPart& part, int part_cols, Range rows, Range cols) {
+  if (rows == Range{0, part.rows} && cols == Range{0, part_cols}) return part;
+  WeightPart slice = part;
+  slice.rows = rows.count;
+  if (part.quantized != nullptr) {
+    slice.quantized = SliceMatrix(part.quantized, rows, cols);
+  } else if (part.data != nullptr) {
+    const int64_t first = rows.first * part.row_stride + cols.first * part.col_stride;
+    slice.data = static_cast<const char*>(part.data) + first * SizeOf(part.dtype);
+  } else {
+    slice.row_stride = cols.count;
+    slice.random_seed = SplitMix(part.random_seed, int64_t{rows.first} * part_cols + cols.first);
   }
-  return sample;
+  return slice;
+}
+
+size_t EstimateBytes(const WeightPart& part, int part_cols, DType plain_dtype) {
+  if (part.quantized == nullptr) return SizeOf(plain_dtype) * part.rows * part_cols;
+  const int cols = part.quantized->cols();
+  return static_cast<size_t>(BitsPerWeight(part.quantized->encoding(), cols) / 8 * cols *
+                             part.rows);
 }
 
 }  // namespace baton

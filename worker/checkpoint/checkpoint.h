@@ -1,55 +1,85 @@
-// A model's weights as they lie on disk: one safetensors file, or several behind an index.
+// A model's weights under Hugging Face's names, whatever holds them: safetensors files, plain or
+// quantized; a GGUF file; or nothing but a seed.
 //
-// The files are mapped, never copied, so they cost page cache and no anonymous memory. Immutable
-// once opened; safe from any thread.
+// Immutable once opened; safe from any thread. The parts that a checkpoint returns refer to its
+// mapped files, so it must outlive them.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 #include <filesystem>
-#include <span>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "kernels/formats/quantized_matrix.h"
 #include "kernels/tensor.h"
-#include "worker/checkpoint/files.h"
-#include "worker/checkpoint/safetensors.h"
+#include "worker/checkpoint/safetensors_folder.h"
 
 namespace baton {
 
-// Row-major elements inside a mapped file, at any alignment. Valid while its Checkpoint lives.
-struct TensorView {
-  const void* data = nullptr;
-  DType dtype = DType::kF32;
+struct MatrixShape {
+  int rows = 0;  // Outputs, or a table's entries.
+  int cols = 0;  // Inputs.
+  // A plain tensor is stored [cols, rows], as GPT-2's are.
+  bool transposed = false;
+  // An embedding or the output head, and not a layer's matrix.
+  bool is_table = false;
 };
 
 class Checkpoint {
  public:
-  // Opens model.safetensors, or else the shards that model.safetensors.index.json names, and checks
-  // every tensor's extent against its file.
+  virtual ~Checkpoint() = default;
+
+  // Whether the files have the weight of a module such as "lm_head", in any encoding.
+  virtual bool HasMatrix(std::string_view module) const {
+    return Contains(std::string(module) + ".weight");
+  }
+  // Whether the files have a tensor such as "model.norm.weight".
+  virtual bool Contains(std::string_view name) const { return old_->Contains(name); }
+
+  // Errors name the tensor that is missing, misshapen or damaged.
+  virtual absl::StatusOr<WeightPart> GetMatrix(std::string_view module,
+                                               const MatrixShape& shape) const;
+  virtual absl::StatusOr<std::vector<float>> GetVector(std::string_view name, int size) const;
+
+  // A short text that tells this checkpoint's weights from another's without reading them all.
+  virtual std::string Sample() const { return old_->Sample(); }
+
+  // The size of the tensors in the files, if the weights will take about as much once loaded.
+  virtual std::optional<size_t> stored_bytes() const { return std::nullopt; }
+
+  // The interface before OpenCheckpoint, which goes when its last caller has.
   static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder);
-
-  bool Contains(std::string_view name) const { return tensors_.contains(name); }
-
-  // The tensor `name`, which must have `shape` and be float32, float16 or bfloat16.
-  absl::StatusOr<TensorView> Get(std::string_view name, std::span<const int64_t> shape) const;
-
-  // Every tensor's name, type and shape, and 4 KiB from across its bytes, however the files divide
-  // them. It tells checkpoints apart without reading them, unless they differ only in a few rows.
-  std::string Sample() const;
+  absl::StatusOr<TensorView> Get(std::string_view name, std::span<const int64_t> shape) const {
+    return old_->Get(name, shape);
+  }
 
  private:
-  Checkpoint() = default;
-
-  absl::Status AddShards(const std::filesystem::path& index_path);
-  // Maps the file for as long as the checkpoint lives.
-  absl::StatusOr<std::vector<StoredTensor>> MapFile(const std::filesystem::path& path);
-
-  std::vector<MappedFile> files_;
-  absl::flat_hash_map<std::string, StoredTensor> tensors_;
+  std::shared_ptr<const SafetensorsFolder> old_;
 };
+
+struct CheckpointOptions {
+  // Random weights that read no tensor. Such a checkpoint contains nothing, yet gets anything.
+  bool dummy = false;
+  // --quantization. Empty follows the files.
+  std::string quantization;
+  // Of plain random weights.
+  DType dtype = DType::kBF16;
+};
+
+// `path` is a model's folder or a GGUF file.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& path,
+                                                           const CheckpointOptions& options);
+
+// Any rectangle of a part that has `part_cols` inputs, without copying it. A plain random part is
+// the exception: its slice is another random part, the same one for the same rectangle.
+WeightPart Slice(const WeightPart& part, int part_cols, Range rows, Range cols);
+
+// About what a back end needs to hold a part, if it keeps plain weights as `plain_dtype`.
+size_t EstimateBytes(const WeightPart& part, int part_cols, DType plain_dtype);
 
 }  // namespace baton

@@ -1,0 +1,119 @@
+#include "worker/checkpoint/dummy_checkpoint.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "kernels/formats/named_encodings.h"
+#include "kernels/formats/random_matrix.h"
+#include "kernels/sampling_noise.h"
+#include "worker/checkpoint/config.h"
+
+namespace baton {
+namespace {
+
+// What a mix of encodings must know of the whole model.
+struct Outline {
+  int num_layers = 1;
+  bool tied_embeddings = false;
+};
+
+absl::StatusOr<Outline> ReadOutline(const Config& config) {
+  const bool is_gpt2 = config.Has("n_layer");
+  Outline outline;
+  ABSL_ASSIGN_OR_RETURN(outline.num_layers,
+                        config.GetSize(is_gpt2 ? "n_layer" : "num_hidden_layers", 1));
+  ABSL_ASSIGN_OR_RETURN(outline.tied_embeddings, config.Get<bool>("tie_word_embeddings", is_gpt2));
+  return outline;
+}
+
+MatrixPlace PlaceOf(std::string_view module, const MatrixShape& shape, const Outline& outline) {
+  static constexpr std::pair<std::string_view, MatrixRole> kRoles[] = {
+      {"qkv_proj", MatrixRole::kStackedQkv},
+      {"c_attn", MatrixRole::kStackedQkv},
+      {"v_proj", MatrixRole::kValue},
+      {"o_proj", MatrixRole::kAttentionOutput},
+      {"attn.c_proj", MatrixRole::kAttentionOutput},
+      {"down_proj", MatrixRole::kDown},
+      {"mlp.c_proj", MatrixRole::kDown}};
+  MatrixPlace place = {.num_layers = outline.num_layers, .cols = shape.cols};
+  if (shape.is_table) {
+    const bool is_head = outline.tied_embeddings || module.ends_with("lm_head");
+    place.role = is_head ? MatrixRole::kHead : MatrixRole::kEmbedding;
+    return place;
+  }
+  const auto* role = std::ranges::find_if(
+      kRoles, [module](const auto& entry) { return module.ends_with(entry.first); });
+  if (role != std::end(kRoles)) place.role = role->second;
+  for (const std::string_view word : absl::StrSplit(module, '.')) {
+    if (int layer = 0; absl::SimpleAtoi(word, &layer)) place.layer = layer;
+  }
+  return place;
+}
+
+// The same in every process, which absl::Hash is not.
+uint64_t SeedOf(std::string_view module) {
+  uint64_t seed = 0;
+  for (const unsigned char letter : module) seed = SplitMix(seed, letter);
+  return seed;
+}
+
+class DummyCheckpoint final : public Checkpoint {
+ public:
+  DummyCheckpoint(DType dtype, std::string quantization, const Outline& outline)
+      : dtype_(dtype), quantization_(std::move(quantization)), outline_(outline) {}
+
+  bool HasMatrix(std::string_view /*module*/) const override { return false; }
+  bool Contains(std::string_view /*name*/) const override { return false; }
+
+  absl::StatusOr<WeightPart> GetMatrix(std::string_view module,
+                                       const MatrixShape& shape) const override {
+    WeightPart part = {.dtype = dtype_,
+                       .rows = shape.rows,
+                       .row_stride = shape.cols,
+                       .random_seed = SeedOf(module)};
+    if (const auto encoding = ChooseEncoding(quantization_, PlaceOf(module, shape, outline_))) {
+      part.quantized = RandomQuantizedMatrix(*encoding, shape.rows, shape.cols, part.random_seed);
+    }
+    return part;
+  }
+
+  absl::StatusOr<std::vector<float>> GetVector(std::string_view name, int size) const override {
+    return std::vector<float>(size, name.ends_with(".bias") ? 0 : 1);
+  }
+
+  std::string Sample() const override {
+    return absl::StrCat("random ", NameOf(dtype_), " ", quantization_);
+  }
+
+  std::optional<size_t> stored_bytes() const override { return std::nullopt; }
+
+ private:
+  const DType dtype_;
+  const std::string quantization_;
+  const Outline outline_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDummyCheckpoint(const std::filesystem::path& folder,
+                                                                const CheckpointOptions& options) {
+  const std::string name = absl::AsciiStrToLower(options.quantization);
+  const std::vector<std::string_view> names = QuantizationNames();
+  if (!name.empty() && std::ranges::find(names, name) == names.end()) {
+    return absl::InvalidArgumentError(absl::StrCat("--quantization ", options.quantization,
+                                                   " is unknown; dummy weights can be ",
+                                                   absl::StrJoin(names, ", ")));
+  }
+  ABSL_ASSIGN_OR_RETURN(const Config config, ReadModelConfig(folder));
+  ABSL_ASSIGN_OR_RETURN(const Outline outline, ReadOutline(config));
+  return std::make_unique<DummyCheckpoint>(options.dtype, name, outline);
+}
+
+}  // namespace baton
