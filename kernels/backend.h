@@ -18,6 +18,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "kernels/collective.h"
 #include "kernels/formats/quantized_matrix.h"
 #include "kernels/ops.h"
 #include "kernels/tensor.h"
@@ -147,6 +148,11 @@ class Backend {
   virtual void Zero(void* device, size_t bytes) = 0;
   virtual void CopyBlocks(const CopyBlocksArgs& args) = 0;
   virtual std::unique_ptr<BlockCopier> CreateBlockCopier() = 0;
+  // This rank's end of a group, not yet joined. It does not wait for the other ranks.
+  virtual absl::StatusOr<std::unique_ptr<Collective>> CreateCollective(
+      const CollectiveOptions& /*options*/) {
+    return absl::UnimplementedError("this back end cannot be one of several ranks");
+  }
   virtual std::unique_ptr<Event> CreateEvent() = 0;
   // Sleeps until the stream is empty.
   virtual void Synchronize() = 0;

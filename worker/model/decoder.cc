@@ -31,8 +31,16 @@ LinearArgs PreparedProjection(const Matrix& out, const Matrix& in, const LinearW
 absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Load(const ModelSpec& spec,
                                                        const Checkpoint* checkpoint,
                                                        Backend& backend,
+                                                       const DecoderLimits& limits) {
+  return Load(spec, checkpoint, backend, limits, PlanShard(spec, 0, 1).value(), nullptr);
+}
+
+absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Load(const ModelSpec& spec,
+                                                       const Checkpoint* checkpoint,
+                                                       Backend& backend,
                                                        const DecoderLimits& limits,
-                                                       const Shard& shard) {
+                                                       const Shard& shard, Collective* collective) {
+  CHECK_EQ(shard.size > 1, collective != nullptr);
   CHECK(limits.max_num_tokens > 0 && limits.max_num_seqs > 0 && limits.max_model_len > 0);
   if (limits.max_model_len > spec.max_context) {
     return absl::InvalidArgumentError(absl::StrCat("max_model_len ", limits.max_model_len,
@@ -40,15 +48,21 @@ absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Load(const ModelSpec& spec,
                                                    spec.max_context, " tokens"));
   }
   ABSL_ASSIGN_OR_RETURN(ModelWeights weights, LoadWeights(spec, checkpoint, backend, shard));
-  auto decoder = absl::WrapUnique(new Decoder(spec, backend, limits, std::move(weights)));
+  auto decoder = absl::WrapUnique(
+      new Decoder(LocalSpec(spec, shard), backend, limits, shard, collective, std::move(weights)));
   ABSL_RETURN_IF_ERROR(decoder->AllocateActivations());
   ABSL_RETURN_IF_ERROR(decoder->UploadRopeTable());
   return decoder;
 }
 
-Decoder::Decoder(ModelSpec spec, Backend& backend, const DecoderLimits& limits,
-                 ModelWeights weights)
-    : spec_(std::move(spec)), backend_(backend), limits_(limits), weights_(std::move(weights)) {}
+Decoder::Decoder(ModelSpec spec, Backend& backend, const DecoderLimits& limits, const Shard& shard,
+                 Collective* collective, ModelWeights weights)
+    : spec_(std::move(spec)),
+      backend_(backend),
+      limits_(limits),
+      shard_(shard),
+      collective_(collective),
+      weights_(std::move(weights)) {}
 
 absl::Status Decoder::AllocateActivations() {
   const auto activations = [this](int cols) {
@@ -59,9 +73,17 @@ absl::Status Decoder::AllocateActivations() {
   attended_ = activations(spec_.query_size());
   up_ = activations(spec_.up_size());
   activated_ = activations(spec_.intermediate_size);
-  logits_ = {nullptr, DType::kF32, limits_.max_num_seqs, spec_.vocab_size};
-  for (Matrix* matrix :
-       {&residual_, &delta_, &normed_, &qkv_, &attended_, &up_, &activated_, &logits_}) {
+  const auto logits = [this](int cols) {
+    return Matrix{nullptr, DType::kF32, limits_.max_num_seqs, cols};
+  };
+  logits_ = logits(spec_.vocab_size);
+  if (collective_ != nullptr) {
+    own_logits_ = logits(shard_.vocabulary_stride);
+    gather_scratch_ = logits(shard_.size * shard_.vocabulary_stride);
+  }
+  for (Matrix* matrix : {&residual_, &delta_, &normed_, &qkv_, &attended_, &up_, &activated_,
+                         &logits_, &own_logits_, &gather_scratch_}) {
+    if (matrix->size_bytes() == 0) continue;
     ABSL_ASSIGN_OR_RETURN(storage_.emplace_back(), backend_.Allocate(matrix->size_bytes()));
     matrix->data = storage_.back().get();
   }
@@ -97,10 +119,14 @@ Matrix Decoder::Forward(const Batch& batch, const int32_t* token_table,
                   .token_table = token_table,
                   .token_indices = token_indices,
                   .position_table = weights_.position_embedding,
-                  .positions = batch.positions});
+                  .positions = batch.positions,
+                  .first_token = shard_.vocabulary.first});
+  SumOverRanks(residual_.Top(batch.num_tokens));
   for (int layer = 0; layer < spec_.num_layers(); ++layer) {
     Attend(layer, batch, caches[layer]);
+    SumOverRanks(delta_.Top(batch.num_tokens));
     FeedForward(layer, batch.num_tokens);
+    SumOverRanks(delta_.Top(batch.num_tokens));
   }
 
   const Matrix logits = logits_.Top(num_logit_rows);
@@ -109,7 +135,7 @@ Matrix Decoder::Forward(const Batch& batch, const int32_t* token_table,
   norm.out = normed_.Top(num_logit_rows);
   norm.row_indices = logit_rows;
   backend_.AddNorm(norm);
-  backend_.Linear({.out = logits, .in = norm.out, .weight = weights_.output});
+  ComputeLogits(logits, norm.out);
   return logits;
 }
 
@@ -131,6 +157,8 @@ void Decoder::Attend(int layer, const Batch& batch, const KvCache& cache) {
                       .query_gain = weights.query_norm.gain,
                       .key_gain = weights.key_norm.gain,
                       .epsilon = spec_.norm_epsilon});
+  const Matrix delta = delta_.Top(batch.num_tokens);
+  if (shard_.repeats_heads) return backend_.Zero(delta.data, delta.size_bytes());
   backend_.Attention({.out = attended,
                       .qkv = qkv,
                       .batch = batch,
@@ -138,7 +166,7 @@ void Decoder::Attend(int layer, const Batch& batch, const KvCache& cache) {
                       .num_heads = spec_.num_heads,
                       .scale = spec_.layers[layer].attention_scale,
                       .sliding_window = spec_.layers[layer].sliding_window});
-  backend_.Linear(Projection(delta_.Top(batch.num_tokens), attended, weights.attention_output));
+  backend_.Linear(Projection(delta, attended, weights.attention_output));
 }
 
 void Decoder::FeedForward(int layer, int num_tokens) {
@@ -154,6 +182,22 @@ void Decoder::FeedForward(int layer, int num_tokens) {
   up.reader = weights.down.weight;
   backend_.Linear(up);
   backend_.Linear(PreparedProjection(delta_.Top(num_tokens), up.out, weights.down));
+}
+
+void Decoder::ComputeLogits(const Matrix& logits, const Matrix& normed) {
+  if (collective_ == nullptr) {
+    return backend_.Linear({.out = logits, .in = normed, .weight = weights_.output});
+  }
+  const Matrix own = {own_logits_.data, DType::kF32, logits.rows, shard_.vocabulary.count};
+  backend_.Linear({.out = own, .in = normed, .weight = weights_.output});
+  collective_->AllGather({.out = logits,
+                          .in = own,
+                          .stride = shard_.vocabulary_stride,
+                          .scratch = static_cast<float*>(gather_scratch_.data)});
+}
+
+void Decoder::SumOverRanks(const Matrix& matrix) {
+  if (collective_ != nullptr) collective_->AllReduce(matrix);
 }
 
 AddNormArgs Decoder::NormArgs(const NormWeights& norm, int num_tokens) const {

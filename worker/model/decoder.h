@@ -12,11 +12,13 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "kernels/collective.h"
 #include "kernels/kv_layout.h"
 #include "kernels/ops.h"
 #include "kernels/tensor.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/model/model_spec.h"
+#include "worker/model/shard.h"
 #include "worker/model/weights.h"
 
 namespace baton {
@@ -36,14 +38,22 @@ class Decoder {
   static absl::StatusOr<std::unique_ptr<Decoder>> Load(const ModelSpec& spec,
                                                        const Checkpoint* checkpoint,
                                                        Backend& backend,
+                                                       const DecoderLimits& limits);
+
+  // The same for one rank of a group. `spec` is the whole model's, and `backend` is prepared for
+  // the LocalSpec. `collective` must outlive the decoder and have joined before the first step; it
+  // is null if the group has one rank.
+  static absl::StatusOr<std::unique_ptr<Decoder>> Load(const ModelSpec& spec,
+                                                       const Checkpoint* checkpoint,
+                                                       Backend& backend,
                                                        const DecoderLimits& limits,
-                                                       const Shard& shard = {});
+                                                       const Shard& shard, Collective* collective);
 
   // Enqueues one step and nothing else, so it can be captured as a graph. Token t of the batch is
   // token_table[token_indices[t]]; its keys and values go into `caches`, one for each layer.
   // Returns float logits, [num_logit_rows, vocab_size], of the tokens that `logit_rows` lists. They
   // are always at the same address, and last until the next step. The pointers are device memory,
-  // and num_logit_rows may be 0.
+  // and num_logit_rows may be 0. The ranks of a group run the same steps, and get the same logits.
   Matrix Forward(const Batch& batch, const int32_t* token_table, const int32_t* token_indices,
                  const int32_t* logit_rows, int num_logit_rows, std::span<const KvCache> caches);
 
@@ -51,19 +61,25 @@ class Decoder {
   size_t weight_bytes() const { return weights_.size_bytes; }
 
  private:
-  Decoder(ModelSpec spec, Backend& backend, const DecoderLimits& limits, ModelWeights weights);
+  Decoder(ModelSpec spec, Backend& backend, const DecoderLimits& limits, const Shard& shard,
+          Collective* collective, ModelWeights weights);
 
   absl::Status AllocateActivations();
   absl::Status UploadRopeTable();
 
-  // The two halves of a layer. Each folds delta_ into residual_, and leaves its result in delta_.
+  // The two halves of a layer. Each folds delta_ into residual_, and leaves this rank's term of its
+  // result in delta_.
   void Attend(int layer, const Batch& batch, const KvCache& cache);
   void FeedForward(int layer, int num_tokens);
+  void ComputeLogits(const Matrix& logits, const Matrix& normed);
+  void SumOverRanks(const Matrix& matrix);
   AddNormArgs NormArgs(const NormWeights& norm, int num_tokens) const;
 
-  const ModelSpec spec_;
+  const ModelSpec spec_;  // The shard's LocalSpec.
   Backend& backend_;
   const DecoderLimits limits_;
+  const Shard shard_;
+  Collective* const collective_;
   const ModelWeights weights_;
 
   std::vector<Buffer> storage_;  // Of everything below.
@@ -76,7 +92,10 @@ class Decoder {
   Matrix attended_;
   Matrix up_;
   Matrix activated_;
-  Matrix logits_;  // max_num_seqs rows.
+  // These have max_num_seqs rows, and only a group has the last two.
+  Matrix logits_;
+  Matrix own_logits_;
+  Matrix gather_scratch_;
 };
 
 }  // namespace baton

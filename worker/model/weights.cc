@@ -214,9 +214,9 @@ class WeightLoader {
 
 absl::StatusOr<ModelWeights> LoadWeights(const ModelSpec& spec, const Checkpoint* checkpoint,
                                          Backend& backend, const Shard& shard) {
-  if (shard.rank != 0 || shard.count != 1) {
+  if (shard.rank != 0 || shard.size != 1) {
     return absl::UnimplementedError(absl::StrCat("cannot load shard ", shard.rank, " of ",
-                                                 shard.count, ": a model is loaded whole"));
+                                                 shard.size, ": a model is loaded whole"));
   }
   ModelWeights weights;
   WeightLoader loader(spec, checkpoint, weights);

@@ -11,14 +11,9 @@
 #include "kernels/tensor.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/model/model_spec.h"
+#include "worker/model/shard.h"
 
 namespace baton {
-
-// The part of a model that one process holds. Only the whole model, rank 0 of 1, can be loaded.
-struct Shard {
-  int rank = 0;
-  int count = 1;
-};
 
 // In these, a vector that the model lacks is null.
 struct LinearWeights {

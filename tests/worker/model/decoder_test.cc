@@ -151,8 +151,6 @@ TEST_F(DecoderTest, TiedEmbeddingsAreHeldOnceUnlessTheCopiesDiffer) {
 }
 
 TEST_F(DecoderTest, RefusesWhatCannotBeLoaded) {
-  EXPECT_THAT(Decoder::Load(spec_, nullptr, recorder_, kLimits, {1, 2}).status().message(),
-              HasSubstr("shard 1 of 2"));
   recorder_.max_allocation = 1024;
   EXPECT_TRUE(absl::IsResourceExhausted(Load()));
   spec_.max_context = kLimits.max_model_len - 1;
