@@ -8,3 +8,4 @@ dependencies:
   - cuda-version>=12.8,<13.1
   - cuda-nvcc
   - libcublas-dev
+  - nccl

@@ -29,14 +29,14 @@ LinearArgs PreparedProjection(const Matrix& out, const Matrix& in, const LinearW
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Load(const ModelSpec& spec,
-                                                       const Checkpoint* checkpoint,
+                                                       const Checkpoint& checkpoint,
                                                        Backend& backend,
                                                        const DecoderLimits& limits) {
   return Load(spec, checkpoint, backend, limits, PlanShard(spec, 0, 1).value(), nullptr);
 }
 
 absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Load(const ModelSpec& spec,
-                                                       const Checkpoint* checkpoint,
+                                                       const Checkpoint& checkpoint,
                                                        Backend& backend,
                                                        const DecoderLimits& limits,
                                                        const Shard& shard, Collective* collective) {

@@ -33,10 +33,10 @@ struct DecoderLimits {
 class Decoder {
  public:
   // Loads the weights, and allocates all that Forward needs. Every tensor is checked before the
-  // first allocation. `backend` is already prepared. A null `checkpoint` gives random weights;
-  // otherwise it may be closed as soon as this returns.
+  // first allocation. `backend` is already prepared. `checkpoint` may be closed as soon as this
+  // returns.
   static absl::StatusOr<std::unique_ptr<Decoder>> Load(const ModelSpec& spec,
-                                                       const Checkpoint* checkpoint,
+                                                       const Checkpoint& checkpoint,
                                                        Backend& backend,
                                                        const DecoderLimits& limits);
 
@@ -44,10 +44,16 @@ class Decoder {
   // the LocalSpec. `collective` must outlive the decoder and have joined before the first step; it
   // is null if the group has one rank.
   static absl::StatusOr<std::unique_ptr<Decoder>> Load(const ModelSpec& spec,
-                                                       const Checkpoint* checkpoint,
+                                                       const Checkpoint& checkpoint,
                                                        Backend& backend,
                                                        const DecoderLimits& limits,
                                                        const Shard& shard, Collective* collective);
+
+  // For callers that have not moved to OpenCheckpoint.
+  static absl::StatusOr<std::unique_ptr<Decoder>> Load(const ModelSpec& spec,
+                                                       const Checkpoint* checkpoint,
+                                                       Backend& backend,
+                                                       const DecoderLimits& limits);
 
   // Enqueues one step and nothing else, so it can be captured as a graph. Token t of the batch is
   // token_table[token_indices[t]]; its keys and values go into `caches`, one for each layer.

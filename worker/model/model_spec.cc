@@ -6,7 +6,6 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "worker/checkpoint/config.h"
-#include "worker/checkpoint/files.h"
 #include "worker/model/families/families.h"
 
 namespace baton {
@@ -63,13 +62,9 @@ absl::StatusOr<DType> ReadDType(const Config& config) {
 
 }  // namespace
 
-absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder) {
-  ABSL_RETURN_IF_ERROR(RequireFolder(folder));
-  ABSL_ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
+absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& model) {
+  ABSL_ASSIGN_OR_RETURN(const Config config, ReadModelConfig(model));
   ABSL_ASSIGN_OR_RETURN(const Family* family, FindFamily(config));
-  if (config.Has("quantization_config")) {
-    return config.Unsupported("quantization_config", "use the model's unquantized weights");
-  }
   ABSL_ASSIGN_OR_RETURN(ModelSpec spec, family->read_spec(config));
   spec.architecture = family->architecture;
   ABSL_ASSIGN_OR_RETURN(spec.dtype, ReadDType(config));

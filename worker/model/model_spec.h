@@ -85,9 +85,9 @@ struct ModelSpec {
   int up_size() const { return gated() ? 2 * intermediate_size : intermediate_size; }
 };
 
-// Reads the folder's config.json. Refuses, by name, whatever the decoder would not compute exactly
-// as transformers does.
-absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder);
+// Reads a folder's config.json, or a GGUF file's metadata. Refuses, by name, whatever the decoder
+// would not compute exactly as transformers does.
+absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& model);
 
 // The bytes that the weights take as `dtype`, leaving out the norms and biases.
 size_t EstimateWeightBytes(const ModelSpec& spec, DType dtype);

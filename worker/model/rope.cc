@@ -158,6 +158,19 @@ absl::StatusOr<Config> ReadParameters(const Config& model) {
   return scaling;
 }
 
+// Not a field of transformers': a GGUF file keeps the result of Llama 3's scaling, and not its
+// terms.
+absl::Status DivideFrequencies(const Config& parameters, std::vector<float>& frequencies) {
+  constexpr std::string_view kKey = "frequency_divisors";
+  if (!parameters.Has(kKey)) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const std::vector<double> divisors, parameters.GetList<double>(kKey));
+  if (divisors.size() != frequencies.size() || std::ranges::min(divisors) <= 0) {
+    return parameters.Invalid(kKey, "must hold a number above 0 for each pair of a head");
+  }
+  for (size_t i = 0; i < divisors.size(); ++i) frequencies[i] /= static_cast<float>(divisors[i]);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ReadRope(const Config& config, ModelSpec& spec) {
@@ -176,6 +189,7 @@ absl::Status ReadRope(const Config& config, ModelSpec& spec) {
     const float exponent = static_cast<float>(i) / static_cast<float>(spec.head_dim);
     spec.rope.inverse_frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
   }
+  ABSL_RETURN_IF_ERROR(DivideFrequencies(parameters, spec.rope.inverse_frequencies));
   return kind->scale({config, parameters, theta}, spec);
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -15,7 +16,7 @@
 
 namespace baton {
 
-// In these, a vector that the model lacks is null.
+// In these, what the model or the shard lacks is null.
 struct LinearWeights {
   Weight weight;
   const float* bias = nullptr;
@@ -48,9 +49,14 @@ struct ModelWeights {
   size_t size_bytes = 0;
 };
 
-// Finds every tensor and checks its shape, and only then allocates. A null `checkpoint` gives
-// random matrices, gains of 1 and biases of 0.
-absl::StatusOr<ModelWeights> LoadWeights(const ModelSpec& spec, const Checkpoint* checkpoint,
+// Finds every tensor and checks its shape, and only then allocates. Reads only the shard's part of
+// each matrix. `spec` is the whole model's.
+absl::StatusOr<ModelWeights> LoadWeights(const ModelSpec& spec, const Checkpoint& checkpoint,
                                          Backend& backend, const Shard& shard);
+
+// About the memory that LoadWeights would take, after the same checks. Plain matrices count as
+// `plain_dtype`, or without it as they are stored.
+absl::StatusOr<size_t> ForecastWeightBytes(const ModelSpec& spec, const Checkpoint& checkpoint,
+                                           const Shard& shard, std::optional<DType> plain_dtype);
 
 }  // namespace baton
