@@ -165,8 +165,9 @@ ExpectedMatrix ReferenceLinear(const LinearInputs& inputs, DType out_dtype) {
   const std::vector<double> in_lengths = RowLengths(inputs.in);
   const std::vector<double> weight_lengths = RowLengths(inputs.weight);
   const auto affine = [&](int row, int feature) {
-    const Estimate product{Dot(inputs.in[row], inputs.weight[feature]),
-                           SumError(inputs.in.cols) * in_lengths[row] * weight_lengths[feature]};
+    Estimate product{Dot(inputs.in[row], inputs.weight[feature]),
+                     SumError(inputs.in.cols) * in_lengths[row] * weight_lengths[feature]};
+    if (inputs.product_errors.rows > 0) product.error += inputs.product_errors[row][feature];
     Estimate y = product.RoundedTo(out_dtype);
     if (inputs.bias.empty()) return y;
     y.value += inputs.bias[feature];

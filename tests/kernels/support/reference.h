@@ -39,6 +39,7 @@ struct LinearInputs {
   std::vector<float> bias;
   Activation activation = Activation::kNone;
   bool gated = false;
+  HostMatrix product_errors;  // [in.rows][weight.rows]: what quantized arithmetic may add.
 };
 
 // The product may be stored in `out_dtype` before the bias and again before the activation.
