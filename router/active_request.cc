@@ -68,11 +68,15 @@ Outcome ActiveRequest::outcome() const {
   return any_cut_short ? Outcome::kLength : Outcome::kStop;
 }
 
-RequestStats ActiveRequest::Stats(Outcome outcome, TimePoint now) const {
+RequestStats ActiveRequest::Stats(Outcome outcome, absl::StatusCode code, TimePoint now) const {
   RequestStats stats{.outcome = outcome,
                      .end_to_end_time = ToSeconds(now - arrival_.time),
                      .prompt_tokens = prompt_tokens_,
-                     .generated_tokens = generated_tokens_};
+                     .generated_tokens = generated_tokens_,
+                     .first_token = first_token_,
+                     .code = code,
+                     .request_id = arrival_.request_id,
+                     .completion_id = arrival_.buffer->id()};
   if (decode_tokens_ > 0) stats.time_per_output_token = decode_seconds_ / decode_tokens_;
   return stats;
 }

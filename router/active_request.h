@@ -5,6 +5,7 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "baton/v1/inference.pb.h"
@@ -25,6 +26,8 @@ struct Arrival {
   TimePoint time;
   Delivery delivery = Delivery::kWhole;
   std::shared_ptr<OutputBuffer> buffer;
+  // The transport's name for it.
+  std::string request_id;
 };
 
 // What one report added, over all requests.
@@ -61,7 +64,7 @@ class ActiveRequest {
 
   // Of a request that has finished: kStop or kLength.
   Outcome outcome() const;
-  RequestStats Stats(Outcome outcome, TimePoint now) const;
+  RequestStats Stats(Outcome outcome, absl::StatusCode code, TimePoint now) const;
 
  private:
   struct Choice {

@@ -37,6 +37,7 @@ absl::Status CallerLeft() { return absl::CancelledError("the request was cancell
 
 Coordinator::Coordinator(const RouterOptions& options)
     : observer_(ObserverOf(options)),
+      on_request_end_(options.on_request_end),
       max_stream_buffer_bytes_(options.max_stream_buffer_bytes),
       dispatcher_(options.dispatch) {}
 
@@ -67,6 +68,10 @@ void Coordinator::ApplyReport(WorkerId id, const v1::Report& report, TimePoint n
 void Coordinator::Reject(const Arrival& arrival, std::string_view model, absl::Status status,
                          TimePoint now) {
   EndUnstarted(arrival, model, Outcome::kRejected, std::move(status), now);
+}
+
+void Coordinator::CountRejection(absl::StatusCode code, std::string request_id) {
+  ReportEnd("", {.outcome = Outcome::kRejected, .code = code, .request_id = std::move(request_id)});
 }
 
 bool Coordinator::Admit(const Arrival& arrival, const ServedModel& model, TimePoint now) {
@@ -181,15 +186,22 @@ void Coordinator::End(RequestId id, Outcome outcome, absl::StatusOr<v1::Completi
   dispatcher_.Cancel(id);
   ModelGauges& gauges = gauges_.at(request.model().name()).current;
   --(request.first_token().has_value() ? gauges.num_running : gauges.num_waiting);
-  observer_.OnRequestEnd(request.model().name(), request.Stats(outcome, now));
+  ReportEnd(request.model().name(), request.Stats(outcome, last_output.status().code(), now));
   endings_.push_back({request.arrival().buffer, std::move(last_output)});
 }
 
 void Coordinator::EndUnstarted(const Arrival& arrival, std::string_view model, Outcome outcome,
                                absl::Status status, TimePoint now) {
-  observer_.OnRequestEnd(model,
-                         {.outcome = outcome, .end_to_end_time = ToSeconds(now - arrival.time)});
+  ReportEnd(model, {.outcome = outcome,
+                    .end_to_end_time = ToSeconds(now - arrival.time),
+                    .code = status.code(),
+                    .request_id = arrival.request_id});
   endings_.push_back({arrival.buffer, std::move(status)});
+}
+
+void Coordinator::ReportEnd(std::string_view model, const RequestStats& stats) {
+  observer_.OnRequestEnd(model, stats);
+  if (on_request_end_) on_request_end_(model, stats);
 }
 
 void Coordinator::ReportGauges() {

@@ -37,6 +37,8 @@ class Coordinator {
 
   // Ends a request without admitting it. `model` is empty if it names no served one.
   void Reject(const Arrival& arrival, std::string_view model, absl::Status status, TimePoint now);
+  // Reports a request that never came as far as the router.
+  void CountRejection(absl::StatusCode code, std::string request_id);
   // Either ends the request, or returns true and holds a place in the queue for Start.
   bool Admit(const Arrival& arrival, const ServedModel& model, TimePoint now);
   void Start(Arrival arrival, std::shared_ptr<const ServedModel> model,
@@ -82,9 +84,11 @@ class Coordinator {
            TimePoint now);
   void EndUnstarted(const Arrival& arrival, std::string_view model, Outcome outcome,
                     absl::Status status, TimePoint now);
+  void ReportEnd(std::string_view model, const RequestStats& stats);
   void ReportGauges();
 
   Observer& observer_;
+  std::function<void(std::string_view, const RequestStats&)> on_request_end_;
   size_t max_stream_buffer_bytes_;
   Dispatcher dispatcher_;
   absl::flat_hash_map<WorkerId, Worker> workers_;

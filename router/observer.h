@@ -7,8 +7,10 @@
 
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
+#include "absl/status/status.h"
 #include "router/dispatch/handoff_stats.h"
 
 namespace baton {
@@ -22,7 +24,7 @@ enum class Outcome {
   kAbort,
   // The request was admitted, and then a worker failed it or none was left to run it.
   kError,
-  // The request was invalid, or found a full queue or no worker.
+  // The request was invalid or unauthorized, or found a full queue or no worker.
   kRejected,
 };
 
@@ -46,6 +48,13 @@ struct RequestStats {
   int generated_tokens = 0;
   // The mean over the tokens that followed each choice's first output, if there were any.
   std::optional<double> time_per_output_token;
+  std::optional<FirstTokenStats> first_token;
+  // What the caller was told. The message is left out, since it may quote the request.
+  absl::StatusCode code = absl::StatusCode::kOk;
+  // As the transport gave it. It may be a caller's text, so it is for logs and never for a label.
+  std::string request_id;
+  // Completion.id. Empty if the request ended before it was tokenized.
+  std::string completion_id;
 };
 
 struct ModelGauges {
@@ -71,7 +80,7 @@ class Observer {
   // had done so before, the time since then; one output may hold several tokens.
   virtual void OnStep(std::string_view model, int generated_tokens,
                       std::span<const double> output_gaps) = 0;
-  // Exactly once per Generate or Chat.
+  // Exactly once per Generate, Chat or CountRejection.
   virtual void OnRequestEnd(std::string_view model, const RequestStats& stats) = 0;
   // When a model gets its first worker, and whenever a value changes.
   virtual void OnGauges(std::string_view model, const ModelGauges& gauges) = 0;

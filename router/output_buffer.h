@@ -34,6 +34,7 @@ class OutputBuffer {
   // The reader gets what is buffered first.
   void Fail(absl::Status status);
   bool cancelled() const;
+  const std::string& id() const { return id_; }
 
   // The reader's side, as Generation describes it.
   void Next(Generation::Callback callback);

@@ -68,16 +68,26 @@ class Router::Impl {
   bool ready() const { return num_serving_ > 0 && !leaving_; }
 
   template <typename Request>
-  Generation Generate(Request request, Delivery delivery) {
+  Generation Generate(Request request, Delivery delivery, std::string request_id) {
     const RequestId id = next_id_++;
     auto buffer = std::make_shared<OutputBuffer>(options_.max_stream_buffer_bytes, [this, id] {
       Post([this, id] { coordinator_.Cancel(id, Now()); });
     });
-    Arrival arrival{.id = id, .time = Now(), .delivery = delivery, .buffer = buffer};
+    Arrival arrival{.id = id,
+                    .time = Now(),
+                    .delivery = delivery,
+                    .buffer = buffer,
+                    .request_id = std::move(request_id)};
     Post([this, arrival = std::move(arrival), request = std::move(request)]() mutable {
       Admit(std::move(arrival), std::move(request));
     });
     return Generation(std::move(buffer));
+  }
+
+  void CountRejection(absl::StatusCode code, std::string request_id) {
+    Post([this, code, request_id = std::move(request_id)]() mutable {
+      coordinator_.CountRejection(code, std::move(request_id));
+    });
   }
 
   template <typename Request, typename Response>
@@ -350,12 +360,17 @@ Router::Router(RouterOptions options) : impl_(std::make_unique<Impl>(std::move(o
 
 Router::~Router() = default;
 
-Generation Router::Generate(v1::GenerateRequest request, Delivery delivery) {
-  return impl_->Generate(std::move(request), delivery);
+Generation Router::Generate(v1::GenerateRequest request, Delivery delivery,
+                            std::string request_id) {
+  return impl_->Generate(std::move(request), delivery, std::move(request_id));
 }
 
-Generation Router::Chat(v1::ChatRequest request, Delivery delivery) {
-  return impl_->Generate(std::move(request), delivery);
+Generation Router::Chat(v1::ChatRequest request, Delivery delivery, std::string request_id) {
+  return impl_->Generate(std::move(request), delivery, std::move(request_id));
+}
+
+void Router::CountRejection(absl::StatusCode code, std::string request_id) {
+  impl_->CountRejection(code, std::move(request_id));
 }
 
 void Router::Tokenize(v1::TokenizeRequest request, Callback<v1::TokenizeResponse> done) {

@@ -36,9 +36,11 @@ struct RouterOptions {
   // text. If not it becomes that token, as in transformers.
   bool escape_special_tokens = false;
 
-  // These four are called on the router's thread, at any time until its destructor has returned.
+  // These five are called on the router's thread, at any time until its destructor has returned.
   // May be null.
   Observer* observer = nullptr;
+  // Called after each Observer::OnRequestEnd, with the same arguments. May be empty.
+  std::function<void(std::string_view model, const RequestStats& stats)> on_request_end;
   // Called after a worker was accepted, was lost or began to drain, with how many now serve: those
   // that are not draining. May be empty.
   std::function<void(int num_workers)> on_workers_changed;
@@ -76,9 +78,13 @@ class Router {
   Router(const Router&) = delete;
   Router& operator=(const Router&) = delete;
 
-  // Every error, a refusal too, comes through Generation::Next.
-  Generation Generate(v1::GenerateRequest request, Delivery delivery);
-  Generation Chat(v1::ChatRequest request, Delivery delivery);
+  // Every error, a refusal too, comes through Generation::Next. `request_id` is only passed on, to
+  // RequestStats.
+  Generation Generate(v1::GenerateRequest request, Delivery delivery, std::string request_id = {});
+  Generation Chat(v1::ChatRequest request, Delivery delivery, std::string request_id = {});
+  // Reports a request to generate that its transport has refused by itself, for its syntax or its
+  // key, so that it too is counted and logged once.
+  void CountRejection(absl::StatusCode code, std::string request_id);
 
   // `done` is called exactly once.
   void Tokenize(v1::TokenizeRequest request, Callback<v1::TokenizeResponse> done);

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "prometheus/text_serializer.h"
 #include "services/metrics/series_factory.h"
 
@@ -30,10 +31,44 @@ prometheus::Counter& Ended(const SeriesFactory& make, const char* reason) {
                       {{"finished_reason", reason}});
 }
 
-prometheus::Counter& Rejected(const SeriesFactory& make) {
-  return make.Counter("request_rejected_total",
-                      "Requests that were invalid, or found a full queue or no worker.");
-}
+// One counter for each reason.
+class Rejections {
+ public:
+  explicit Rejections(const SeriesFactory& make)
+      : invalid_(Make(make, "invalid")),
+        unknown_model_(Make(make, "unknown_model")),
+        unauthorized_(Make(make, "unauthorized")),
+        queue_full_(Make(make, "queue_full")),
+        unavailable_(Make(make, "unavailable")) {}
+
+  prometheus::Counter& CounterOf(absl::StatusCode code) const {
+    switch (code) {
+      case absl::StatusCode::kNotFound:
+        return unknown_model_;
+      case absl::StatusCode::kUnauthenticated:
+      case absl::StatusCode::kPermissionDenied:
+        return unauthorized_;
+      case absl::StatusCode::kResourceExhausted:
+        return queue_full_;
+      case absl::StatusCode::kUnavailable:
+        return unavailable_;
+      default:
+        return invalid_;
+    }
+  }
+
+ private:
+  static prometheus::Counter& Make(const SeriesFactory& make, const char* reason) {
+    return make.Counter("request_rejected_total", "Requests that were not admitted, by why.",
+                        {{"reason", reason}});
+  }
+
+  prometheus::Counter& invalid_;
+  prometheus::Counter& unknown_model_;
+  prometheus::Counter& unauthorized_;
+  prometheus::Counter& queue_full_;
+  prometheus::Counter& unavailable_;
+};
 
 constexpr std::pair<HandoffKind, const char*> kHandoffKinds[] = {
     {HandoffKind::kSplit, "split"},
@@ -93,7 +128,7 @@ struct RouterMetrics::Series {
   prometheus::Counter& reached_length = Ended(make, "length");
   prometheus::Counter& aborted = Ended(make, "abort");
   prometheus::Counter& failed = Ended(make, "error");
-  prometheus::Counter& rejected = Rejected(make);
+  Rejections rejected{make};
 
   prometheus::Histogram& time_to_first_token =
       make.Histogram("time_to_first_token_seconds", "From a request's arrival to its first token.",
@@ -121,8 +156,8 @@ struct RouterMetrics::Series {
       make.Histogram("handoff_transfer_seconds", "The transfer time of a hand-off that moved KV.",
                      SecondBuckets());
 
-  prometheus::Counter& CounterOf(Outcome outcome) {
-    switch (outcome) {
+  prometheus::Counter& CounterOf(const RequestStats& stats) {
+    switch (stats.outcome) {
       case Outcome::kStop:
         return stopped;
       case Outcome::kLength:
@@ -134,7 +169,7 @@ struct RouterMetrics::Series {
       case Outcome::kRejected:
         break;
     }
-    return rejected;
+    return rejected.CounterOf(stats.code);
   }
 };
 
@@ -161,11 +196,11 @@ void RouterMetrics::OnStep(std::string_view model, int generated_tokens,
 void RouterMetrics::OnRequestEnd(std::string_view model, const RequestStats& stats) {
   if (model.empty()) {
     // It named no model that is served, so there is nothing else to say of it.
-    Rejected(SeriesFactory(*registry_, prefix_, model)).Increment();
+    Rejections(SeriesFactory(*registry_, prefix_, model)).CounterOf(stats.code).Increment();
     return;
   }
   Series& series = SeriesOf(model);
-  series.CounterOf(stats.outcome).Increment();
+  series.CounterOf(stats).Increment();
   // Requests that were cut short would make the service look faster than it is.
   if (stats.outcome != Outcome::kStop && stats.outcome != Outcome::kLength) return;
   series.end_to_end.Observe(stats.end_to_end_time);

@@ -25,8 +25,10 @@ class SeriesFactory {
     return Family(prometheus::BuildCounter(), name, help).Add(labels);
   }
 
-  prometheus::Gauge& Gauge(const char* name, const char* help) const {
-    return Family(prometheus::BuildGauge(), name, help).Add(labels_);
+  prometheus::Gauge& Gauge(const char* name, const char* help,
+                           prometheus::Labels labels = {}) const {
+    labels.insert(labels_.begin(), labels_.end());
+    return Family(prometheus::BuildGauge(), name, help).Add(labels);
   }
 
   prometheus::Histogram& Histogram(const char* name, const char* help,

@@ -5,17 +5,42 @@
 #include <string>
 #include <string_view>
 
+#include "baton/v1/worker.pb.h"
 #include "prometheus/text_serializer.h"
 #include "services/metrics/series_factory.h"
 #include "worker/engine/engine.h"
 
 namespace baton {
+namespace {
+
+// As --role spells it.
+const char* RoleName(v1::Role role) {
+  if (role == v1::ROLE_PREFILL) return "prefill";
+  return role == v1::ROLE_DECODE ? "decode" : "both";
+}
+
+}  // namespace
 
 std::string WorkerMetricsText(std::string_view prefix, std::string_view model, int block_size,
                               const EngineStats& stats) {
+  v1::Hello hello;
+  hello.mutable_model()->set_name(model);
+  hello.set_block_size(block_size);
+  return WorkerMetricsText(prefix, hello, stats);
+}
+
+std::string WorkerMetricsText(std::string_view prefix, const v1::Hello& hello,
+                              const EngineStats& stats) {
   // The engine keeps the totals, so a registry lasts for one scrape.
   prometheus::Registry registry;
-  const SeriesFactory make(registry, prefix, model);
+  const SeriesFactory make(registry, prefix, hello.model().name());
+  const int block_size = hello.block_size();
+
+  make.Gauge("worker_info", "Always 1. Its labels describe the worker.",
+             {{"role", RoleName(hello.role())}, {"device", hello.device()}})
+      .Set(1);
+  make.Gauge("worker_max_num_seqs", "Sequences that the running batch can hold.")
+      .Set(hello.max_num_seqs());
 
   make.Gauge("kv_cache_usage_perc", "The share of KV blocks in use, 0 to 1.")
       .Set(static_cast<double>(stats.num_used_blocks) / stats.num_blocks);

@@ -9,8 +9,13 @@
 namespace baton {
 
 struct EngineStats;
+namespace v1 {
+class Hello;
+}  // namespace v1
 
 // In Prometheus's text format. `prefix` must satisfy IsValidMetricsPrefix.
+std::string WorkerMetricsText(std::string_view prefix, const v1::Hello& hello,
+                              const EngineStats& stats);
 std::string WorkerMetricsText(std::string_view prefix, std::string_view model, int block_size,
                               const EngineStats& stats);
 

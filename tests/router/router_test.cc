@@ -63,6 +63,8 @@ class RouterTest : public testing::Test {
         .num_text_threads = 1,
         .max_stream_buffer_bytes = 100,
         .observer = &observer_,
+        .on_request_end = [this](std::string_view,
+                                 const RequestStats& stats) { ended_ids_.Put(stats.request_id); },
         .on_workers_changed = [this](int count) { worker_counts_.Put(count); },
         .on_worker_refused = [this](std::string_view,
                                     const absl::Status& cause) { refusals_.Put(cause); },
@@ -101,7 +103,7 @@ class RouterTest : public testing::Test {
 
   Generation Generate(const std::string& request, Delivery delivery = Delivery::kStream) {
     ++num_unseen_ends_;
-    return router_->Generate(ParseMessage<v1::GenerateRequest>(request), delivery);
+    return router_->Generate(ParseMessage<v1::GenerateRequest>(request), delivery, "from-client");
   }
 
   // Generates, and waits until the worker has the request. Its choices go to `sequences_`.
@@ -156,6 +158,7 @@ class RouterTest : public testing::Test {
   Mailbox<int> worker_counts_;
   Mailbox<absl::Status> refusals_;
   Mailbox<std::string> silent_;
+  Mailbox<std::string> ended_ids_;
   Mailbox<absl::StatusOr<v1::Completion>> outputs_;
   Mailbox<v1::ClusterStatus> statuses_;
   Mailbox<absl::StatusOr<v1::DrainResponse>> drains_;
@@ -396,6 +399,28 @@ TEST_F(RouterTest, LosingTheLastWorkerEndsEverythingAfterAWhileUntilOneReturns) 
   EXPECT_TRUE(router_->ready());
   Generation served = Start();
   EXPECT_EQ(Stream(served, "a").text(), "a");
+}
+
+TEST_F(RouterTest, AnEndingHasWhatALogLineNeeds) {
+  Generation served = Start();
+  Step({Output(sequences_[0], "a", kLength)});
+  const v1::Completion reply = Read(served).value();
+  const RequestStats stats = AwaitEnd().stats;
+  EXPECT_EQ(stats.completion_id, reply.id());
+  EXPECT_EQ(stats.code, StatusCode::kOk);
+  EXPECT_TRUE(stats.first_token.has_value());
+  EXPECT_EQ(ended_ids_.Take(), "from-client");
+
+  const Generation refused = Generate("model: 'other' text: 'r'");
+  EXPECT_EQ(AwaitEnd().stats.code, StatusCode::kNotFound);
+  EXPECT_EQ(ended_ids_.Take(), "from-client");
+
+  ++num_unseen_ends_;
+  router_->CountRejection(StatusCode::kUnauthenticated, "no-key");
+  const RequestStats rejection = AwaitEnd().stats;
+  EXPECT_EQ(rejection.outcome, Outcome::kRejected);
+  EXPECT_EQ(rejection.code, StatusCode::kUnauthenticated);
+  EXPECT_EQ(ended_ids_.Take(), "no-key");
 }
 
 TEST_F(RouterTest, AClientDoesNotNoticeAFailover) {

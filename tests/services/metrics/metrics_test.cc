@@ -28,7 +28,7 @@ TEST(RouterMetricsTest, CountsEachOutcomeOnceAndTimesOnlyCompletedRequests) {
   EXPECT_THAT(text, HasLine(ended + R"("length",model_name="m"} 2)"));
   EXPECT_THAT(text, HasLine(ended + R"("abort",model_name="m"} 1)"));
   EXPECT_THAT(text, HasLine(ended + R"("error",model_name="m"} 1)"));
-  EXPECT_THAT(text, HasLine(R"(baton_request_rejected_total{model_name="m"} 1)"));
+  EXPECT_THAT(text, HasLine(R"(baton_request_rejected_total{model_name="m",reason="invalid"} 1)"));
   EXPECT_THAT(text, HasLine(R"(baton_e2e_request_latency_seconds_sum{model_name="m"} 6)"));
 }
 
@@ -68,17 +68,39 @@ TEST(RouterMetricsTest, CountsHandoffsByKindAndResultAndTimesThoseThatMovedKv) {
   }
 }
 
-TEST(RouterMetricsTest, UnknownModelAddsOneSeries) {
+TEST(RouterMetricsTest, GivesEachRejectionItsReason) {
+  using enum absl::StatusCode;
   RouterMetrics metrics("");
-  metrics.OnRequestEnd("", {});
-  metrics.OnRequestEnd("", {});
-  EXPECT_THAT(metrics.Text(), HasLine(R"(request_rejected_total{model_name=""} 2)"));
+  for (const absl::StatusCode code : {kInvalidArgument, kUnimplemented, kUnauthenticated,
+                                      kPermissionDenied, kResourceExhausted, kUnavailable}) {
+    metrics.OnRequestEnd("m", {.outcome = Outcome::kRejected, .code = code});
+  }
+  const std::string rejected = R"(request_rejected_total{model_name="m",reason=)";
+  for (const char* rest : {R"("invalid"} 2)", R"("unauthorized"} 2)", R"("queue_full"} 1)",
+                           R"("unavailable"} 1)", R"("unknown_model"} 0)"}) {
+    EXPECT_THAT(metrics.Text(), HasLine(rejected + rest));
+  }
+}
+
+TEST(RouterMetricsTest, UnknownModelAddsOnlyRejections) {
+  RouterMetrics metrics("");
+  metrics.OnRequestEnd("", {.code = absl::StatusCode::kNotFound});
+  metrics.OnRequestEnd("", {.code = absl::StatusCode::kNotFound});
+  EXPECT_THAT(metrics.Text(),
+              HasLine(R"(request_rejected_total{model_name="",reason="unknown_model"} 2)"));
   EXPECT_THAT(metrics.Text(), Not(HasSubstr("num_requests_running")));
 }
 
 TEST(WorkerMetricsTest, ReportsTheCacheAndEscapesTheName) {
+  v1::Hello hello;
+  hello.mutable_model()->set_name("a\"b\n");
+  hello.set_block_size(16);
+  hello.set_role(v1::ROLE_DECODE);
+  hello.set_device("GPU");
   const std::string text =
-      WorkerMetricsText("vllm:", "a\"b\n", 16, {.num_used_blocks = 2, .num_blocks = 8});
+      WorkerMetricsText("vllm:", hello, {.num_used_blocks = 2, .num_blocks = 8});
+  EXPECT_THAT(text,
+              HasLine(R"(vllm:worker_info{device="GPU",model_name="a\"b\n",role="decode"} 1)"));
   EXPECT_THAT(text, HasLine(R"(vllm:kv_cache_usage_perc{model_name="a\"b\n"} 0.25)"));
   EXPECT_THAT(text, HasLine(R"(vllm:kv_cache_capacity_tokens{model_name="a\"b\n"} 128)"));
 }
