@@ -52,19 +52,24 @@ def small_worker(model: Path, *flags: Argument, kv_cache_tokens: int = 32768) ->
     return WorkerSpec(model, (*small, *same, "--kv-cache-tokens", kv_cache_tokens, *flags))
 
 
-def write_random_model(folder: Path, seed: int) -> Path:
+def write_random_model(
+    folder: Path, seed: int, heads: int = 2, kv_heads: int = 2, num_layers: int | None = None
+) -> Path:
     """A tiny Llama checkpoint, which computes prompts at once but decodes slowly enough to catch.
 
     On the CPU its large vocabulary sets the pace, and on a GPU its depth.
     """
-    vocab_size, hidden_size, num_layers = 1 << 16, 128, 2 if device() == "cpu" else 32
+    vocab_size, hidden_size, head_dim = 1 << 16, 128, 64
+    num_layers = num_layers or (2 if device() == "cpu" else 32)
     write_dummy_model(
         folder,
         vocab_size=vocab_size,
         hidden_size=hidden_size,
         intermediate_size=hidden_size,
         num_hidden_layers=num_layers,
-        num_key_value_heads=2,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
         max_position_embeddings=8192,
         tie_word_embeddings=True,
     )
@@ -72,8 +77,11 @@ def write_random_model(folder: Path, seed: int) -> Path:
     for layer in range(num_layers):
         for name in ("input", "post_attention"):
             shapes[f"layers.{layer}.{name}_layernorm"] = [hidden_size]
-        for name in (*(f"self_attn.{x}" for x in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"):
-            shapes[f"layers.{layer}.{name}_proj"] = [hidden_size, hidden_size]
+        for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
+            shapes[f"layers.{layer}.self_attn.{name}_proj"] = [count * head_dim, hidden_size]
+        shapes[f"layers.{layer}.self_attn.o_proj"] = [hidden_size, heads * head_dim]
+        for name in ("gate", "up", "down"):
+            shapes[f"layers.{layer}.mlp.{name}_proj"] = [hidden_size, hidden_size]
 
     rng, header, data = random.Random(seed), {}, bytearray()
     # As the high byte of a bfloat16, these give any sign and a size between 1/32 and 1/8.
