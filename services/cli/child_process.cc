@@ -21,6 +21,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
+#include "services/cli/main_loop.h"
 
 namespace baton {
 namespace {
@@ -38,25 +40,37 @@ const std::string& ProgramPath() {
   return path;
 }
 
-std::vector<char*> EnvironmentWithout(std::span<const std::string> hidden) {
+std::string_view NameOf(std::string_view entry) { return entry.substr(0, entry.find('=')); }
+
+std::vector<char*> EnvironmentOf(ChildOptions& options) {
   std::vector<char*> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view name(*entry, std::strcspn(*entry, "="));
-    if (std::ranges::find(hidden, name) == hidden.end()) entries.push_back(*entry);
+    const auto is_entry = [entry](std::string_view text) { return NameOf(text) == NameOf(*entry); };
+    if (std::ranges::none_of(options.hidden_variables, is_entry) &&
+        std::ranges::none_of(options.variables, is_entry)) {
+      entries.push_back(*entry);
+    }
   }
+  for (std::string& entry : options.variables) entries.push_back(entry.data());
   entries.push_back(nullptr);
   return entries;
 }
 
 // Runs between fork and exec, in the copy of a threaded process: no allocation, no locks.
-[[noreturn]] void BecomeChild(pid_t parent, int output, char* const* argv, char* const* envp) {
+[[noreturn]] void BecomeChild(pid_t parent, int output, std::span<int> passed, char* const* argv,
+                              char* const* envp) {
   std::signal(SIGTERM, SIG_DFL);
   setsid();
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  // The parent may have died just before the line above.
+  // Out of the way first, since one may have the number that another is to get.
+  const int end = kFirstPassedDescriptor + static_cast<int>(passed.size());
+  for (int& descriptor : passed) descriptor = fcntl(descriptor, F_DUPFD, end);
+  // The parent may have died just before the prctl.
   if (getppid() == parent && dup2(output, STDOUT_FILENO) >= 0) {
+    int next = kFirstPassedDescriptor;
+    for (const int descriptor : passed) dup2(descriptor, next++);
     // Otherwise the child would hold the parent's sockets open.
-    closefrom(STDERR_FILENO + 1);
+    closefrom(end);
     execve(argv[0], argv, envp);
   }
   _exit(kExecFailedExitCode);
@@ -64,12 +78,11 @@ std::vector<char*> EnvironmentWithout(std::span<const std::string> hidden) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(
-    std::span<const std::string> arguments, std::span<const std::string> hidden_variables) {
+absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(ChildOptions options) {
   std::vector<char*> argv = {const_cast<char*>(ProgramPath().c_str())};
-  for (const std::string& argument : arguments) argv.push_back(const_cast<char*>(argument.c_str()));
+  for (std::string& argument : options.arguments) argv.push_back(argument.data());
   argv.push_back(nullptr);
-  const std::vector<char*> envp = EnvironmentWithout(hidden_variables);
+  const std::vector<char*> envp = EnvironmentOf(options);
 
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
@@ -79,7 +92,7 @@ absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(
   const pid_t parent = getpid();
   // Unlike fork, this runs none of the handlers that libraries have registered.
   const pid_t pid = _Fork();
-  if (pid == 0) BecomeChild(parent, write_end, argv.data(), envp.data());
+  if (pid == 0) BecomeChild(parent, write_end, options.descriptors, argv.data(), envp.data());
   const int fork_errno = errno;
   close(write_end);
   if (pid < 0) {
@@ -109,6 +122,13 @@ std::vector<std::string> ChildProcess::Poll() {
   partial_line_ = std::move(lines.back());
   lines.pop_back();
   return lines;
+}
+
+void ChildProcess::AwaitEnd(absl::Time deadline) {
+  while (!ending_ && absl::Now() < deadline) {
+    WaitUntilReadable(std::array{output_}, deadline);
+    Poll();
+  }
 }
 
 void ChildProcess::Signal(int signal) const {

@@ -1,9 +1,7 @@
 // `baton serve`: a router in this process, and supervised workers in child processes.
 #include <algorithm>
-#include <cerrno>
 #include <cstddef>
 #include <filesystem>
-#include <iostream>
 #include <memory>
 #include <string>
 #include <utility>
@@ -14,14 +12,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "kernels/cpu/host.h"
-#include "kernels/cuda_loader.h"
 #include "services/cli/commands.h"
 #include "services/cli/console.h"
 #include "services/cli/main_loop.h"
 #include "services/cli/model_setup.h"
+#include "services/cli/rank_processes.h"
 #include "services/cli/router_node.h"
 #include "services/cli/supervisor.h"
 #include "services/cli/worker_scraper.h"
+#include "worker/engine/group_options.h"
 
 namespace baton {
 namespace {
@@ -32,13 +31,15 @@ struct Placement {
   bool shares_gpus = false;
 };
 
+// A worker divides its part among its ranks.
 absl::StatusOr<Placement> PlaceWorkers(const EngineOptions& engine, int num_workers) {
   Placement placement{.flags = std::vector<std::vector<std::string>>(num_workers)};
   // A lone worker finds its own device, which spares this process from loading CUDA.
-  if (num_workers == 1) return placement;
+  if (num_workers == 1 && engine.tensor_parallel_size == 1) return placement;
 
-  const int num_gpus =
-      engine.device == DeviceKind::kCpu ? 0 : CountCudaDevices() - engine.device_index;
+  const int num_visible = CountGpus(engine);
+  ABSL_RETURN_IF_ERROR(CheckGroupShape(engine, num_visible));
+  const int num_gpus = num_visible - engine.device_index;
   if (num_gpus <= 0) {
     if (engine.threads > 0) return placement;
     const int threads = std::max(1, cpu::CountUsableCores(cpu::AllowedCpus()) / num_workers);
@@ -46,18 +47,21 @@ absl::StatusOr<Placement> PlaceWorkers(const EngineOptions& engine, int num_work
     return placement;
   }
 
-  const int workers_per_gpu = CeilDiv(num_workers, num_gpus);
+  const int gpus_each = engine.gpus_per_host();
+  const int num_places = num_gpus / gpus_each;
+  const int workers_per_gpu = CeilDiv(num_workers, num_places);
   placement.shares_gpus = workers_per_gpu > 1;
   if (workers_per_gpu * engine.gpu_memory_utilization > 1 && !engine.kv_cache_tokens) {
     const int percent = 90 / workers_per_gpu;
+    const std::string needed = gpus_each == 1 ? "as many" : absl::StrCat(num_workers * gpus_each);
     return absl::InvalidArgumentError(
-        absl::StrCat("--workers ", num_workers, " needs as many GPUs, and found ", num_gpus,
+        absl::StrCat("--workers ", num_workers, " needs ", needed, " GPUs, and found ", num_gpus,
                      ". To let workers share, pass --gpu-memory-utilization ", percent / 100.0,
                      " or set --kv-cache-tokens."));
   }
   for (int index = 0; index < num_workers; ++index) {
-    placement.flags[index] = {
-        "--device=cuda", absl::StrCat("--device-index=", engine.device_index + index % num_gpus)};
+    const int first_gpu = engine.device_index + index % num_places * gpus_each;
+    placement.flags[index] = {"--device=cuda", absl::StrCat("--device-index=", first_gpu)};
   }
   return placement;
 }
@@ -78,26 +82,24 @@ std::vector<std::string> WorkerCommandLine(const ServeCommand& command, const En
 
 absl::Status Announce(const std::string& model, const Addresses& addresses) {
   ABSL_RETURN_IF_ERROR(Print(FormatAnnouncement("Baton is serving " + model, addresses)));
-  const std::string target = addresses.grpc == kDefaultTarget ? "" : " --target " + addresses.grpc;
-  std::cerr << absl::StrCat("Try it in another terminal:  ", program_invocation_name, " chat",
-                            target, "\nOpenAI clients take the base URL http://", addresses.http,
-                            "/v1\n");
+  PrintFirstSteps(addresses);
   return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::Status Run(const ServeCommand& command) {
+  ABSL_ASSIGN_OR_RETURN(const EngineOptions requested, ApplyRankEnvironment(command.model.engine));
   MainLoop loop;
   WorkerScraper scraper;
   // The ports come first, so that a taken one is noticed before a download.
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<RouterNode> node,
                         RouterNode::Start(command.listen, command.router, loop, &scraper));
-  ABSL_ASSIGN_OR_RETURN(const Placement placement,
-                        PlaceWorkers(command.model.engine, command.workers));
+  ABSL_ASSIGN_OR_RETURN(const Placement placement, PlaceWorkers(requested, command.workers));
   ABSL_ASSIGN_OR_RETURN(const EngineOptions engine, ResolveEngineOptions(command.model));
 
   SupervisorOptions options{.hidden_variables = command.worker_variables,
+                            .variables = command.worker_environment,
                             .start_in_turn = placement.shares_gpus};
   for (const std::vector<std::string>& flags : placement.flags) {
     options.command_lines.push_back(WorkerCommandLine(command, engine, flags));

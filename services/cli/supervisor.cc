@@ -1,7 +1,9 @@
 #include "services/cli/supervisor.h"
 
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
 #include <algorithm>
-#include <array>
 #include <csignal>
 #include <iterator>
 #include <memory>
@@ -28,21 +30,19 @@ constexpr absl::Duration kStopTimeout = absl::Seconds(5);
 }  // namespace
 
 Supervisor::Supervisor(SupervisorOptions options)
-    : options_(std::move(options)), workers_(options_.command_lines.size()) {}
+    : options_(std::move(options)), workers_(options_.command_lines.size()) {
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
 
 Supervisor::~Supervisor() {
   std::erase_if(workers_, [](const Worker& worker) { return worker.process == nullptr; });
   for (const Worker& worker : workers_) worker.process->Signal(SIGTERM);
   const absl::Time deadline = absl::Now() + kStopTimeout;
-  for (const Worker& worker : workers_) {
-    while (!worker.process->ending() && absl::Now() < deadline) {
-      WaitUntilReadable(std::array{worker.process->descriptor()}, deadline);
-      worker.process->Poll();
-    }
-  }
+  for (const Worker& worker : workers_) worker.process->AwaitEnd(deadline);
 }
 
 absl::Status Supervisor::Step(const MainLoop& loop, absl::Time deadline) {
+  ReapOrphans();
   std::vector<int> descriptors;
   for (int index = 0; index < std::ssize(workers_); ++index) {
     const Worker& worker = workers_[index];
@@ -72,8 +72,23 @@ void Supervisor::Kill(const std::string& grpc_address) {
   worker->process->Signal(SIGKILL);
 }
 
+// The ranks of a worker that was killed become this process's children. In a container there may
+// be no init to take them instead.
+void Supervisor::ReapOrphans() const {
+  siginfo_t ended = {};
+  const auto is_worker = [&ended](const Worker& worker) {
+    return worker.process != nullptr && worker.process->pid() == ended.si_pid;
+  };
+  while (waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 && ended.si_pid != 0 &&
+         std::ranges::none_of(workers_, is_worker)) {
+    waitpid(ended.si_pid, nullptr, 0);
+  }
+}
+
 absl::Status Supervisor::Start(int index) {
-  auto process = ChildProcess::Start(options_.command_lines[index], options_.hidden_variables);
+  auto process = ChildProcess::Start({.arguments = options_.command_lines[index],
+                                      .hidden_variables = options_.hidden_variables,
+                                      .variables = options_.variables});
   if (!process.ok()) {
     return OnEnd(index, absl::StrCat("did not start (", process.status().message(), ")"));
   }

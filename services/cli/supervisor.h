@@ -18,6 +18,7 @@ struct SupervisorOptions {
   // One command line per worker, without the program.
   std::vector<std::vector<std::string>> command_lines;
   std::vector<std::string> hidden_variables;
+  std::vector<std::string> variables;  // As NAME=value.
   // Starts a worker only once the one before it is up, so that workers on one GPU do not mistake
   // each other's allocations for their own.
   bool start_in_turn = false;
@@ -52,6 +53,7 @@ class Supervisor {
     absl::Duration restart_delay;
   };
 
+  void ReapOrphans() const;
   absl::Status Start(int index);
   absl::Status Poll(int index);
   absl::Status OnEnd(int index, const std::string& ending);

@@ -1,10 +1,12 @@
-// `baton worker`: one engine, for any number of routers.
+// `baton worker`: one engine, for any number of routers; or one host's ranks of such an engine.
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <memory>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
@@ -15,9 +17,12 @@
 #include "services/cli/endpoints.h"
 #include "services/cli/main_loop.h"
 #include "services/cli/model_setup.h"
+#include "services/cli/rank_processes.h"
 #include "services/grpc/worker_service.h"
 #include "services/metrics/worker_metrics.h"
+#include "services/security/key_set.h"
 #include "worker/engine/engine.h"
+#include "worker/engine/group_options.h"
 
 namespace baton {
 namespace {
@@ -28,8 +33,7 @@ constexpr absl::Duration kIdlePollPeriod = absl::Milliseconds(10);
 
 std::string MetricsText(const std::string& prefix, const Engine* engine) {
   if (engine == nullptr) return "";
-  const v1::Hello& hello = engine->hello();
-  return WorkerMetricsText(prefix, hello.model().name(), hello.block_size(), engine->stats());
+  return WorkerMetricsText(prefix, engine->hello(), engine->stats());
 }
 
 // Returns when the engine has drained, at the deadline, or when told to stop at once.
@@ -56,46 +60,97 @@ void Drain(Engine& engine, const WorkerService& service, const MainLoop& loop,
   }
 }
 
+class WorkerProcess {
+ public:
+  WorkerProcess(const WorkerCommand& command, MainLoop& loop)
+      : command_(command),
+        loop_(loop),
+        service_(
+            {.stuck_after = std::chrono::duration<double>(command.model.engine.step_timeout)}) {}
+
+  absl::Status Run() {
+    absl::Status status = Start();
+    if (status.ok()) status = options_.node_rank == 0 ? Serve() : Follow();
+    if (ranks_ != nullptr) ranks_->End(status);
+    // The engine's destructor would wait for the step under way, which may be long or stuck.
+    if (status.ok() && state_ != DrainState::kDrained) std::_Exit(EXIT_SUCCESS);
+    return status;
+  }
+
+ private:
+  // The servers start first, so that a taken port is noticed at once and /health answers during a
+  // long load.
+  absl::Status Start() {
+    const HttpRoute metrics = {
+        "GET", "/metrics", [this](const HttpRequest&) {
+          return MetricsResponse(MetricsText(command_.listen.metrics_prefix, loaded_));
+        }};
+    ABSL_ASSIGN_OR_RETURN(endpoints_,
+                          Endpoints::Start(command_.listen, {metrics}, {service_.grpc_service()}));
+
+    const EngineOptions& requested = command_.model.engine;
+    const bool is_group = requested.tensor_parallel_size > 1;
+    ABSL_RETURN_IF_ERROR(CheckGroupShape(requested, is_group ? CountGpus(requested) : 0));
+    ABSL_ASSIGN_OR_RETURN(options_, ResolveEngineOptions(command_.model));
+    options_.host = command_.listen.host;
+    if (!is_group) return absl::OkStatus();
+    ABSL_ASSIGN_OR_RETURN(std::vector<std::string> tokens, ReadKeys(command_.listen.security.key));
+    ABSL_ASSIGN_OR_RETURN(ranks_, HostRanks::Start(options_, std::move(tokens)));
+    return absl::OkStatus();
+  }
+
+  absl::Status Serve() {
+    ABSL_ASSIGN_OR_RETURN(engine_,
+                          ranks_ != nullptr ? ranks_->CreateEngine() : Engine::Create(options_));
+    engine_->WatchDrain([this](DrainState reached) {
+      state_ = reached;
+      loop_.Wake();
+    });
+    loop_.DeferStopSignals();
+    loaded_ = engine_.get();
+    service_.Open(*engine_);
+    ABSL_RETURN_IF_ERROR(Announce());
+
+    while (loop_.stop_request() == StopRequest::kNone && state_ == DrainState::kServing) {
+      loop_.Sleep();
+    }
+    endpoints_->SetReady(false);
+    Drain(*engine_, service_, loop_, state_, absl::Seconds(command_.drain_timeout));
+    service_.Close();
+    endpoints_->Shutdown();
+    return absl::OkStatus();
+  }
+
+  // A further host answers probes, and refuses routers.
+  absl::Status Follow() {
+    return ranks_->Follow(loop_, [this] { return Announce(); });
+  }
+
+  absl::Status Announce() {
+    endpoints_->SetReady(true);
+    return Print(FormatAnnouncement("Baton worker for " + options_.served_model_name,
+                                    endpoints_->addresses()));
+  }
+
+  const WorkerCommand& command_;
+  MainLoop& loop_;
+  EngineOptions options_;
+  std::atomic<DrainState> state_ = DrainState::kServing;
+  std::unique_ptr<HostRanks> ranks_;  // Null unless the worker has several.
+  std::unique_ptr<Engine> engine_;
+  std::atomic<Engine*> loaded_ = nullptr;  // The servers' view of the engine.
+  WorkerService service_;
+  std::unique_ptr<Endpoints> endpoints_;
+};
+
 }  // namespace
 
 absl::Status Run(const WorkerCommand& command) {
+  WorkerCommand own = command;
+  ABSL_ASSIGN_OR_RETURN(own.model.engine, ApplyRankEnvironment(command.model.engine));
   MainLoop loop;
-  std::atomic<DrainState> state = DrainState::kServing;
-  std::unique_ptr<Engine> engine;
-  // The servers' view of `engine`. They start first, so that a taken port is noticed at once and
-  // /health answers during a long load.
-  std::atomic<Engine*> loaded = nullptr;
-  const HttpRoute metrics = {
-      "GET", "/metrics", [&](const HttpRequest&) {
-        return MetricsResponse(MetricsText(command.listen.metrics_prefix, loaded));
-      }};
-  WorkerService service(
-      {.stuck_after = std::chrono::duration<double>(command.model.engine.step_timeout)});
-  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Endpoints> endpoints,
-                        Endpoints::Start(command.listen, {metrics}, {service.grpc_service()}));
-
-  ABSL_ASSIGN_OR_RETURN(EngineOptions options, ResolveEngineOptions(command.model));
-  options.host = command.listen.host;
-  ABSL_ASSIGN_OR_RETURN(engine, Engine::Create(options));
-  engine->WatchDrain([&](DrainState reached) {
-    state = reached;
-    loop.Wake();
-  });
-  loop.DeferStopSignals();
-  loaded = engine.get();
-  service.Open(*engine);
-  endpoints->SetReady(true);
-  ABSL_RETURN_IF_ERROR(Print(
-      FormatAnnouncement("Baton worker for " + options.served_model_name, endpoints->addresses())));
-
-  while (loop.stop_request() == StopRequest::kNone && state == DrainState::kServing) loop.Sleep();
-  endpoints->SetReady(false);
-  Drain(*engine, service, loop, state, absl::Seconds(command.drain_timeout));
-  service.Close();
-  endpoints->Shutdown();
-  // The engine's destructor would wait for the step under way, which may be long or stuck.
-  if (state != DrainState::kDrained) std::_Exit(EXIT_SUCCESS);
-  return absl::OkStatus();
+  if (IsStartedRank()) return RunStartedRank(own.model.engine, loop);
+  return WorkerProcess(own, loop).Run();
 }
 
 }  // namespace baton

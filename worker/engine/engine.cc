@@ -6,7 +6,6 @@
 #include <chrono>
 #include <cstdlib>
 #include <optional>
-#include <random>
 #include <span>
 #include <string>
 #include <thread>
@@ -18,14 +17,16 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_format.h"
+#include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/kv_layout.h"
 #include "worker/engine/executor.h"
 #include "worker/engine/inbox.h"
+#include "worker/engine/leader.h"
 #include "worker/engine/session_table.h"
 #include "worker/engine/startup.h"
 #include "worker/engine/step_watch.h"
+#include "worker/group/rank_group.h"
 #include "worker/scheduler/scheduler.h"
 #include "worker/transfer/transfer_agent.h"
 
@@ -37,94 +38,63 @@ using Clock = std::chrono::steady_clock;
 // Asking a driver for its memory can take as long as planning a step.
 constexpr std::chrono::seconds kMemoryReadPeriod{1};
 
-std::chrono::nanoseconds FromSeconds(double seconds) {
-  return std::chrono::round<std::chrono::nanoseconds>(std::chrono::duration<double>(seconds));
-}
-
 v1::Role RoleOf(WorkerRole role) {
   if (role == WorkerRole::kPrefill) return v1::ROLE_PREFILL;
   return role == WorkerRole::kDecode ? v1::ROLE_DECODE : v1::ROLE_UNSPECIFIED;
 }
 
-// All but the transfer address. Takes the model's card.
-v1::Hello MakeHello(const EngineOptions& options, LoadedModel& model) {
+// Takes the model's card.
+v1::Hello MakeHello(const EngineOptions& options, LoadedModel& model, const Leader& leader) {
   const SchedulerConfig& config = model.scheduler_config;
-  std::random_device random;
   v1::Hello hello;
-  hello.set_worker_id(absl::StrFormat("%08x%08x", random(), random()));
+  hello.set_worker_id(leader.worker_id());
+  hello.set_transfer_address(leader.transfer_address());
   *hello.mutable_model() = std::move(model.card);
   hello.set_max_num_seqs(config.max_num_seqs);
   hello.set_block_size(kBlockSize);
   hello.set_num_blocks(config.num_blocks);
   hello.set_role(RoleOf(options.role));
   *hello.mutable_kv_identity() = model.identity;
-  hello.set_block_bytes(static_cast<int64_t>(model.executor->kv_pool().block_bytes()));
+  hello.set_block_bytes(static_cast<int64_t>(model.block_bytes));
   hello.set_num_host_blocks(config.num_host_blocks);
   hello.set_deterministic(options.deterministic);
   hello.set_prefix_caching(config.enable_prefix_caching);
-  hello.set_device(model.backend->device().name);
+  const int size = options.tensor_parallel_size;
+  hello.set_device((size > 1 ? absl::StrCat(size, " x ") : "") + model.backend->device().name);
   return hello;
 }
 
-class AgentPort final : public TransferPort {
- public:
-  explicit AgentPort(std::unique_ptr<TransferAgent> agent) : agent_(std::move(agent)) {}
-
-  const std::string& address() const { return agent_->address(); }
-  LeaseId NewLease() override { return NewLeaseId(); }
-  void Fetch(FetchOrder order) override { agent_->Fetch(std::move(order)); }
-  void Cancel(LeaseId lease) override { agent_->Cancel(lease); }
-  void Pinned(LeaseId lease, std::vector<int32_t> blocks) override {
-    agent_->Pinned(lease, std::move(blocks));
-  }
-  std::string transport() const override { return agent_->transport(); }
-
- private:
-  const std::unique_ptr<TransferAgent> agent_;
-};
-
-// Null if hand-off is off, or cannot start.
-std::unique_ptr<AgentPort> StartTransport(const EngineOptions& options, const LoadedModel& model,
-                                          const std::string& worker_id, Inbox& inbox) {
-  if (model.staging == nullptr) return nullptr;
-  absl::StatusOr<std::unique_ptr<TransferAgent>> agent = TransferAgent::Create(
-      {.worker_id = worker_id,
-       .identity = model.identity,
-       .host = options.host,
-       .timeout = FromSeconds(options.handoff_timeout),
-       .pool = model.executor->kv_pool(),
-       .staging = model.staging.get(),
-       .staging_bytes = model.staging_bytes,
-       .copier = model.backend->CreateBlockCopier(),
-       .on_event = [&inbox](TransferEvent event) { inbox.Post(std::move(event)); }});
-  if (agent.ok()) return std::make_unique<AgentPort>(*std::move(agent));
-  LOG(WARNING) << "Serving without KV hand-off, so requests that move are recomputed: "
-               << agent.status().message();
-  return nullptr;
+// A stuck or failed device cannot be trusted to shut down, so nothing is destroyed.
+[[noreturn]] void ExitFailed(RankGroup& group, const absl::Status& cause) {
+  group.End(cause);
+  LOG(ERROR) << cause.message();
+  std::_Exit(EXIT_FAILURE);
 }
 
-// A stuck device cannot be trusted to shut down, so nothing is destroyed.
-[[noreturn]] void ExitStuck(double step_timeout) {
-  LOG(ERROR) << "A step has not finished within the " << step_timeout
-             << " s of --step-timeout; the worker exits so that its requests continue elsewhere";
-  std::_Exit(EXIT_FAILURE);
+absl::Status StuckStep(double step_timeout) {
+  return absl::DeadlineExceededError(absl::StrCat(
+      "A step has not finished within the ", step_timeout,
+      " s of --step-timeout; the worker exits so that its requests continue elsewhere"));
 }
 
 class StepLoop final : public Engine {
  public:
-  StepLoop(const EngineOptions& options, LoadedModel model)
-      : watchdog_(FromSeconds(options.step_timeout),
-                  [timeout = options.step_timeout] { ExitStuck(timeout); }),
+  StepLoop(const EngineOptions& options, std::shared_ptr<RankGroup> group, LoadedModel model,
+           std::shared_ptr<Inbox> inbox, std::unique_ptr<Leader> leader)
+      : group_(std::move(group)),
+        watchdog_(FromSeconds(options.step_timeout),
+                  [this, cause = StuckStep(options.step_timeout)] { ExitFailed(*group_, cause); }),
         model_(std::move(model)),
-        hello_(MakeHello(options, model_)),
-        port_(StartTransport(options, model_, hello_.worker_id(), *inbox_)),
+        hello_(MakeHello(options, model_, *leader)),
+        inbox_(std::move(inbox)),
+        leader_(std::move(leader)),
         waiter_([this] { inbox_->Post(StepDone{}); }),
         scheduler_(model_.scheduler_config),
         sessions_({.identity = model_.identity,
                    .vocab_size = hello_.model().vocab_size(),
                    .max_model_len = hello_.model().max_model_len()},
-                  FromSeconds(options.handoff_timeout), scheduler_, port_.get()) {
-    if (port_ != nullptr) hello_.set_transfer_address(port_->address());
+                  FromSeconds(options.handoff_timeout), scheduler_,
+                  hello_.transfer_address().empty() ? nullptr : leader_.get()) {
     UpdateStats();
     thread_ = std::thread([this] { Run(); });
   }
@@ -132,6 +102,7 @@ class StepLoop final : public Engine {
   ~StepLoop() override {
     inbox_->Close();
     thread_.join();
+    model_.backend->Synchronize();  // While the other ranks are still there.
   }
 
   const v1::Hello& hello() const override { return hello_; }
@@ -170,12 +141,13 @@ class StepLoop final : public Engine {
   void UpdateStats();
   void AnnounceDrain(DrainState since) ABSL_EXCLUSIVE_LOCKS_REQUIRED(drain_mutex_);
 
-  // First, so that it still watches while the other members wait for the device to shut down.
+  const std::shared_ptr<RankGroup> group_;
+  // Early, so that it still watches while the other members wait for the device to shut down.
   Watchdog watchdog_;
   LoadedModel model_;
-  v1::Hello hello_;
-  const std::shared_ptr<Inbox> inbox_ = std::make_shared<Inbox>();
-  const std::unique_ptr<AgentPort> port_;
+  const v1::Hello hello_;
+  const std::shared_ptr<Inbox> inbox_;
+  const std::unique_ptr<Leader> leader_;
   StepWaiter waiter_;
   std::atomic<SessionId> next_session_ = 0;
 
@@ -225,6 +197,10 @@ void StepLoop::Handle(const SessionClosed& closed) {
 void StepLoop::Handle(const StepDone& /*done*/) {
   awaiting_step_ = false;
   watchdog_.Reset();
+  // A collective that has failed gives garbage.
+  if (model_.collective != nullptr && !model_.collective->status().ok()) {
+    ExitFailed(*group_, model_.collective->status());
+  }
   const std::span<const SampleResult> results = model_.executor->Finish();
   std::vector<int32_t> tokens;
   tokens.reserve(results.size());
@@ -243,7 +219,7 @@ void StepLoop::LaunchSteps() {
     const StepPlan* plan = scheduler_.Plan();
     if (plan == nullptr) break;
     sessions_.OnPlanned(*plan, Clock::now());
-    model_.executor->Launch(*plan);
+    leader_->Launch(*plan);
   }
   if (scheduler_.num_steps_in_flight() > 0 && !std::exchange(awaiting_step_, true)) {
     waiter_.Await(model_.executor->oldest_step());
@@ -310,8 +286,18 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const EngineOptions& opti
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const EngineOptions& options,
                                                        std::unique_ptr<Backend> backend) {
-  ABSL_ASSIGN_OR_RETURN(LoadedModel model, LoadModel(options, std::move(backend)));
-  return std::make_unique<StepLoop>(options, std::move(model));
+  return Create(options, std::move(backend), std::make_shared<RankGroup>());
+}
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const EngineOptions& options,
+                                                       std::unique_ptr<Backend> backend,
+                                                       std::shared_ptr<RankGroup> group) {
+  ABSL_ASSIGN_OR_RETURN(LoadedModel model, LoadModel(options, std::move(backend), *group));
+  auto inbox = std::make_shared<Inbox>();
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Leader> leader,
+                        Leader::Create(options, model, *group, *inbox));
+  return std::make_unique<StepLoop>(options, std::move(group), std::move(model), std::move(inbox),
+                                    std::move(leader));
 }
 
 }  // namespace baton

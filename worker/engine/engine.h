@@ -1,4 +1,5 @@
-// One model on one device: takes sequences from routers, and reports their tokens step by step.
+// One model, on one device or as rank 0 of a group: takes sequences from routers, and reports their
+// tokens step by step.
 //
 // Every method is safe from any thread, and none waits for a step. The engine's own thread runs
 // the scheduler and the device, and sleeps when there is no work.
@@ -17,6 +18,7 @@
 namespace baton {
 
 class Backend;
+class RankGroup;
 
 struct EngineStats {
   int num_running = 0;
@@ -31,7 +33,7 @@ struct EngineStats {
   // Leases, and sends in progress.
   int num_handoffs = 0;
   bool draining = false;
-  // All that this process holds on the device.
+  // All that this process holds on its device.
   size_t device_memory_bytes = 0;
 
   // Totals since the start. A sequence adds its prompt once, when it is first scheduled; one that
@@ -88,6 +90,11 @@ class Engine {
   // The same on a given back end, whatever the options say of the device.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(const EngineOptions& options,
                                                         std::unique_ptr<Backend> backend);
+  // The same as rank 0 of `group`, whose other ranks are creating their Followers. The engine ends
+  // the group when it fails or is destroyed.
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(const EngineOptions& options,
+                                                        std::unique_ptr<Backend> backend,
+                                                        std::shared_ptr<RankGroup> group);
 
   // Waits for the steps in flight and drops all sequences. Sessions may outlive the engine; they
   // then hear nothing more.

@@ -83,6 +83,9 @@ struct EngineOptions {
   std::optional<int> handoff_buffer_mb;
   // Seconds for which a hand-off may make no progress, or its blocks wait for their sequence.
   double handoff_timeout = 5;
+
+  int ranks_per_host() const { return tensor_parallel_size / nnodes; }
+  int gpus_per_host() const { return share_gpu ? 1 : ranks_per_host(); }
 };
 
 }  // namespace baton

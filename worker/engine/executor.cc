@@ -49,18 +49,18 @@ Executor::Executor(const ModelSpec& spec, const DecoderLimits& limits, Backend& 
       backend_(backend),
       decoder_(decoder),
       max_staged_tokens_(limits.max_model_len +
-                         kStagedTokensPerBudgetToken * limits.max_num_tokens) {}
+                         kStagedTokensPerBudgetToken * limits.max_num_tokens),
+      max_input_bytes_(
+          MaxStepBytes(limits.max_num_tokens, limits.max_num_seqs, limits.max_model_len)) {}
 
 Executor::~Executor() { backend_.Synchronize(); }
 
 absl::Status Executor::AllocateBuffers() {
   const size_t num_rows = limits_.max_num_seqs;
-  const size_t input_bytes =
-      MaxStepBytes(limits_.max_num_tokens, limits_.max_num_seqs, limits_.max_model_len);
   const size_t result_bytes = num_rows * sizeof(SampleResult);
   ABSL_ASSIGN_OR_RETURN(token_table_,
                         backend_.Allocate(num_rows * limits_.max_model_len * sizeof(int32_t)));
-  ABSL_ASSIGN_OR_RETURN(inputs_, backend_.Allocate(input_bytes));
+  ABSL_ASSIGN_OR_RETURN(inputs_, backend_.Allocate(max_input_bytes_));
   ABSL_ASSIGN_OR_RETURN(results_, backend_.Allocate(result_bytes));
   ABSL_ASSIGN_OR_RETURN(sample_scratch_,
                         backend_.Allocate(num_rows * spec_.vocab_size * sizeof(float)));
@@ -69,7 +69,7 @@ absl::Status Executor::AllocateBuffers() {
   for (Staging& staging : staging_) {
     ABSL_ASSIGN_OR_RETURN(staging.tokens,
                           backend_.AllocateHost(max_staged_tokens_ * sizeof(int32_t)));
-    ABSL_ASSIGN_OR_RETURN(staging.inputs, backend_.AllocateHost(input_bytes));
+    ABSL_ASSIGN_OR_RETURN(staging.inputs, backend_.AllocateHost(max_input_bytes_));
     ABSL_ASSIGN_OR_RETURN(staging.results, backend_.AllocateHost(result_bytes));
     staging.done = backend_.CreateEvent();
   }
@@ -125,7 +125,7 @@ void Executor::RunDummyStep(int num_seqs, int tokens_per_seq) {
     plan.entries.push_back(
         {.sequence = &sequence, .num_tokens = tokens_per_seq, .admitted = true, .samples = true});
   }
-  Launch(plan);
+  Launch(Pack(plan));
   oldest_step().Wait();
   Finish();
 }
@@ -138,13 +138,38 @@ void Executor::CaptureGraphs() {
   WarmUpDecode();  // A graph takes its device memory, and extra time, when it first runs.
 }
 
-void Executor::Launch(const StepPlan& plan) {
+Executor::Staging& Executor::NextStaging() {
   CHECK_LT(num_launched_ - num_finished_, kMaxStepsInFlight);
-  Staging& staging = staging_[num_launched_++ % kMaxStepsInFlight];
-  CopyTier(CopyDirection::kOutOfPool, plan.copies.spills);
-  CopyTier(CopyDirection::kIntoPool, plan.copies.restores);
-  if (!plan.entries.empty()) Compute(plan, staging);
-  staging.num_results = plan.num_samples;
+  return staging_[num_launched_ % kMaxStepsInFlight];
+}
+
+StepCommand Executor::Pack(const StepPlan& plan) {
+  StepCommand step = {.spills = plan.copies.spills,
+                      .restores = plan.copies.restores,
+                      .shape = StepShape::Of(plan),
+                      .num_samples = plan.num_samples};
+  if (plan.entries.empty()) return step;
+  // Cached prefixes go up too: penalties look at the whole sequence.
+  for (const StepEntry& entry : plan.entries) {
+    if (entry.admitted) step.uploads.push_back({entry.sequence->row, entry.sequence->tokens});
+  }
+  if (ReplaysGraph(step.shape)) {
+    step.shape = StepShape::Decode(graphs_.lower_bound(step.shape.num_seqs)->first);
+  }
+  void* inputs = NextStaging().inputs.get();
+  const PackedStep packed = PackStep(plan, step.shape, limits_.max_model_len, inputs);
+  step.inputs = {static_cast<const std::byte*>(inputs), packed.size_bytes};
+  step.biases_offset = packed.biases;
+  return step;
+}
+
+void Executor::Launch(const StepCommand& step) {
+  Staging& staging = NextStaging();
+  ++num_launched_;
+  CopyTier(CopyDirection::kOutOfPool, step.spills);
+  CopyTier(CopyDirection::kIntoPool, step.restores);
+  if (step.shape.num_seqs > 0) Compute(step, staging);
+  staging.num_results = step.num_samples;
   staging.done->Record();
 }
 
@@ -159,49 +184,41 @@ void Executor::CopyTier(CopyDirection direction, std::span<const TierCopy> copie
   backend_.CopyBlocks({.pool = kv_pool_, .direction = direction, .copies = blocks});
 }
 
-void Executor::Compute(const StepPlan& plan, Staging& staging) {
-  UploadAdmitted(plan, staging);
-
-  StepShape shape = StepShape::Of(plan);
-  const DecodeGraph* decode = nullptr;
-  if (!graphs_.empty() && shape.num_decode_seqs == shape.num_seqs) {
-    const auto& [size, graph] = *graphs_.lower_bound(shape.num_seqs);
-    shape = StepShape::Decode(size);
-    decode = &graph;
+void Executor::Compute(const StepCommand& step, Staging& staging) {
+  UploadAdmitted(step, staging);
+  if (step.inputs.data() != staging.inputs.get()) {
+    CHECK_LE(step.inputs.size(), max_input_bytes_);
+    std::ranges::copy(step.inputs, static_cast<std::byte*>(staging.inputs.get()));
   }
-  const PackedStep packed = PackStep(plan, shape, limits_.max_model_len, staging.inputs.get());
-  backend_.CopyToDevice(inputs_.get(), staging.inputs.get(), packed.size_bytes);
+  backend_.CopyToDevice(inputs_.get(), staging.inputs.get(), step.inputs.size());
+  const DecodeGraph* decode = ReplaysGraph(step.shape) ? &graphs_.at(step.shape.num_seqs) : nullptr;
   if (decode != nullptr) decode->graph->Launch();
-  const Matrix logits = decode != nullptr ? decode->logits : Forward(shape);
+  const Matrix logits = decode != nullptr ? decode->logits : Forward(step.shape);
+  if (step.num_samples == 0) return;
 
-  if (plan.num_samples > 0) {
-    backend_.Sample({
-        .logits = logits.Top(plan.num_samples),
-        .params = ArrayAt<SampleParams>(inputs_.get(), StepLayout(shape).sample_params),
-        .biases = ArrayAt<LogitBias>(inputs_.get(), packed.biases),
-        .token_table = token_table(),
-        .results = static_cast<SampleResult*>(results_.get()),
-        .scratch = static_cast<float*>(sample_scratch_.get()),
-    });
-    backend_.CopyToHost(staging.results.get(), results_.get(),
-                        plan.num_samples * sizeof(SampleResult));
-  }
+  // Every rank has the same logits and so draws the same tokens, which keeps their tables equal.
+  backend_.Sample({
+      .logits = logits.Top(step.num_samples),
+      .params = ArrayAt<SampleParams>(inputs_.get(), StepLayout(step.shape).sample_params),
+      .biases = ArrayAt<LogitBias>(inputs_.get(), step.biases_offset),
+      .token_table = token_table(),
+      .results = static_cast<SampleResult*>(results_.get()),
+      .scratch = static_cast<float*>(sample_scratch_.get()),
+  });
+  backend_.CopyToHost(staging.results.get(), results_.get(),
+                      step.num_samples * sizeof(SampleResult));
 }
 
-// Cached prefixes go up too: penalties look at the whole sequence.
-void Executor::UploadAdmitted(const StepPlan& plan, Staging& staging) {
+void Executor::UploadAdmitted(const StepCommand& step, Staging& staging) {
   size_t num_staged = 0;
-  for (const StepEntry& entry : plan.entries) {
-    if (!entry.admitted) continue;
-    const std::vector<int32_t>& tokens = entry.sequence->tokens;
+  for (const auto& [row, tokens] : step.uploads) {
     if (num_staged + tokens.size() > max_staged_tokens_) {
       backend_.Synchronize();
       num_staged = 0;
     }
     int32_t* staged = static_cast<int32_t*>(staging.tokens.get()) + num_staged;
     std::ranges::copy(tokens, staged);
-    backend_.CopyToDevice(token_table() + entry.sequence->row * limits_.max_model_len, staged,
-                          tokens.size() * sizeof(int32_t));
+    backend_.CopyToDevice(token_table() + row * limits_.max_model_len, staged, tokens.size_bytes());
     num_staged += tokens.size();
   }
 }

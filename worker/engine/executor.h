@@ -32,9 +32,28 @@ std::vector<int> GraphBatchSizes(int max_num_seqs);
 // What one block of the KV cache takes, over all layers.
 size_t KvBlockBytes(const ModelSpec& spec, DType dtype);
 
+// A step as the device needs it, which is the same for every rank of a group. It owns no data.
+struct StepCommand {
+  // The tokens of a sequence that the step admits.
+  struct Upload {
+    int row = 0;
+    std::span<const int32_t> tokens;
+  };
+
+  std::span<const TierCopy> spills;
+  std::span<const TierCopy> restores;
+  std::vector<Upload> uploads;
+  // Without sequences if the step only copies.
+  StepShape shape;
+  int num_samples = 0;
+  // What PackStep wrote, and where its logit biases start.
+  std::span<const std::byte> inputs;
+  size_t biases_offset = 0;
+};
+
 class Executor {
  public:
-  // Allocates all but the KV cache. `limits` are the decoder's.
+  // Allocates all but the KV cache. `limits` are the decoder's, and `spec` its shard's.
   static absl::StatusOr<std::unique_ptr<Executor>> Create(const ModelSpec& spec,
                                                           const DecoderLimits& limits,
                                                           Backend& backend, Decoder& decoder);
@@ -54,14 +73,18 @@ class Executor {
   // From now on, a step in which every sequence has one token replays a graph. After WarmUpDecode.
   void CaptureGraphs();
 
-  // Enqueues a step that has just been planned. The plan is not read afterwards.
-  void Launch(const StepPlan& plan);
+  // Prepares a step that has just been planned, which must be launched next.
+  StepCommand Pack(const StepPlan& plan);
+  // Enqueues a step, packed here or on rank 0. The command is not read afterwards.
+  void Launch(const StepCommand& step);
   // The end of the oldest step in flight.
   Event& oldest_step() { return *staging_[num_finished_ % kMaxStepsInFlight].done; }
   // Once that has been waited for: a result for each of the step's entries that samples, valid
   // until the next Launch.
   std::span<const SampleResult> Finish();
 
+  int64_t num_launched() const { return num_launched_; }
+  int64_t num_finished() const { return num_finished_; }
   const KvPool& kv_pool() const { return kv_pool_; }
 
  private:
@@ -83,8 +106,12 @@ class Executor {
 
   absl::Status AllocateBuffers();
   void CopyTier(CopyDirection direction, std::span<const TierCopy> copies);
-  void Compute(const StepPlan& plan, Staging& staging);
-  void UploadAdmitted(const StepPlan& plan, Staging& staging);
+  Staging& NextStaging();
+  bool ReplaysGraph(const StepShape& shape) const {
+    return !graphs_.empty() && shape.num_decode_seqs == shape.num_seqs;
+  }
+  void Compute(const StepCommand& step, Staging& staging);
+  void UploadAdmitted(const StepCommand& step, Staging& staging);
   Matrix Forward(const StepShape& shape);
   void RunDummyStep(int num_seqs, int tokens_per_seq);
   int32_t* token_table() const { return static_cast<int32_t*>(token_table_.get()); }
@@ -94,6 +121,7 @@ class Executor {
   Backend& backend_;
   Decoder& decoder_;
   const size_t max_staged_tokens_;
+  const size_t max_input_bytes_;
 
   // The stream orders the steps, so the device needs only one of each.
   Buffer token_table_;  // [max_num_seqs][max_model_len]

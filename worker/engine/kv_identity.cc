@@ -30,14 +30,18 @@ std::string DescribeSpec(const ModelSpec& spec) {
 
 }  // namespace
 
-v1::KvIdentity MakeKvIdentity(const ModelSpec& spec, const Checkpoint* checkpoint, DType kv_dtype) {
-  // Random weights depend on nothing but their shapes and their type.
-  const std::string weights =
-      checkpoint != nullptr ? checkpoint->Sample() : absl::StrCat("random ", NameOf(spec.dtype));
-  v1::KvIdentity identity;
-  for (const uint8_t byte : ContentHash(absl::StrCat(DescribeSpec(spec), "\n", weights)).bytes) {
-    absl::StrAppendFormat(identity.mutable_model(), "%02x", byte);
+std::string ModelDigest(const ModelSpec& spec, const Checkpoint& checkpoint) {
+  std::string digest;
+  for (const uint8_t byte :
+       ContentHash(absl::StrCat(DescribeSpec(spec), "\n", checkpoint.Sample())).bytes) {
+    absl::StrAppendFormat(&digest, "%02x", byte);
   }
+  return digest;
+}
+
+v1::KvIdentity MakeKvIdentity(const ModelSpec& spec, const Checkpoint& checkpoint, DType kv_dtype) {
+  v1::KvIdentity identity;
+  identity.set_model(ModelDigest(spec, checkpoint));
   identity.set_dtype(NameOf(kv_dtype));
   identity.set_layout(absl::StrFormat("[%d layers][key, value][%d heads][%d tokens][%d elements]",
                                       spec.num_layers(), spec.num_kv_heads, kBlockSize,

@@ -6,7 +6,6 @@
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
-#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,31 +19,18 @@
 #include "absl/strings/str_format.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda_loader.h"
-#include "worker/checkpoint/checkpoint.h"
 #include "worker/checkpoint/model_card.h"
 #include "worker/engine/kv_identity.h"
 #include "worker/engine/memory_plan.h"
+#include "worker/engine/option_checks.h"
+#include "worker/engine/step_watch.h"
+#include "worker/group/rank_group.h"
 #include "worker/model/model_spec.h"
+#include "worker/model/shard.h"
+#include "worker/model/weights.h"
 
 namespace baton {
 namespace {
-
-struct BatchDefaults {
-  int max_num_seqs;
-  int max_num_batched_tokens;
-};
-constexpr BatchDefaults kGpuDefaults = {256, 8192};
-constexpr BatchDefaults kCpuDefaults = {64, 512};
-
-constexpr int kMaxThreads = 4096;
-constexpr int kMaxNumSeqs = 1 << 14;
-constexpr int kMaxBatchedTokens = 1 << 20;
-// Slots and indices into the token table are int32.
-constexpr int kMaxIndex = std::numeric_limits<int32_t>::max();
-constexpr int kMaxKvCacheTokens = 1 << 30;
-constexpr int kMaxHandoffBufferMb = 1 << 16;
-constexpr double kMinTimeoutSeconds = 0.001;
-constexpr double kMaxTimeoutSeconds = 1e6;
 
 // Times the phases of start-up, for the log.
 class PhaseTimer {
@@ -62,184 +48,259 @@ class PhaseTimer {
   std::string summary_;
 };
 
-absl::Status CheckRange(std::string_view flag, std::optional<int64_t> value, int min, int max) {
-  if (!value || (*value >= min && *value <= max)) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(flag, " must be from ", min, " to ", max, ", not ", *value));
-}
-
-// NaN is in no range.
-absl::Status CheckSeconds(std::string_view flag, double value) {
-  if (value >= kMinTimeoutSeconds && value <= kMaxTimeoutSeconds) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrFormat("%s must be from %g to %.0f seconds, not %g",
-                                                    flag, kMinTimeoutSeconds, kMaxTimeoutSeconds,
-                                                    value));
-}
-
 size_t HostMemoryBytes() {
   return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(sysconf(_SC_PAGESIZE));
 }
 
-absl::Status CheckOptions(const EngineOptions& options, const ModelSpec& spec) {
-  if (options.max_model_len > spec.max_context) {
-    return absl::InvalidArgumentError(absl::StrCat("--max-model-len ", *options.max_model_len,
-                                                   " is more than the ", spec.max_context,
-                                                   " tokens that config.json gives the model"));
-  }
-  ABSL_RETURN_IF_ERROR(CheckRange("--max-model-len", options.max_model_len, 2, spec.max_context));
-  ABSL_RETURN_IF_ERROR(CheckRange("--max-num-seqs", options.max_num_seqs, 1, kMaxNumSeqs));
-  ABSL_RETURN_IF_ERROR(
-      CheckRange("--max-num-batched-tokens", options.max_num_batched_tokens, 1, kMaxBatchedTokens));
-  ABSL_RETURN_IF_ERROR(
-      CheckRange("--kv-cache-tokens", options.kv_cache_tokens, 1, kMaxKvCacheTokens));
-  ABSL_RETURN_IF_ERROR(
-      CheckRange("--handoff-buffer-mb", options.handoff_buffer_mb, 0, kMaxHandoffBufferMb));
-  ABSL_RETURN_IF_ERROR(CheckSeconds("--handoff-timeout", options.handoff_timeout));
-  ABSL_RETURN_IF_ERROR(CheckSeconds("--step-timeout", options.step_timeout));
-  if (options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1) {
-    return absl::OkStatus();
-  }
-  return absl::InvalidArgumentError(
-      absl::StrCat("--gpu-memory-utilization must be above 0 and at most 1, not ",
-                   options.gpu_memory_utilization));
-}
+// The phases of one rank's start-up. Ranks take the same path through them, since each exchange
+// and each collective needs them all.
+class Loader {
+ public:
+  Loader(const EngineOptions& options, RankGroup& group, LoadedModel& model)
+      : options_(options),
+        group_(group),
+        model_(model),
+        backend_(*model.backend),
+        is_host_(backend_.device().is_host) {}
 
-// Before memory has had its say about max_model_len.
-absl::StatusOr<DecoderLimits> ChooseLimits(const EngineOptions& options, const ModelSpec& spec,
-                                           bool is_host) {
-  const BatchDefaults defaults = is_host ? kCpuDefaults : kGpuDefaults;
-  const int wanted_seqs = options.max_num_seqs.value_or(defaults.max_num_seqs);
-  const int num_tokens = options.max_num_batched_tokens.value_or(
-      std::max(defaults.max_num_batched_tokens, wanted_seqs));
-  // Every running sequence takes a token from each step.
-  const int num_seqs = std::min(wanted_seqs, num_tokens);
-  LOG_IF(WARNING, options.max_num_seqs > num_seqs)
-      << "--max-num-batched-tokens lets only " << num_seqs << " sequences run at once";
+  absl::Status Run();
 
-  const int longest = kMaxIndex / num_seqs;
-  if (options.max_model_len > longest) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--max-num-seqs times --max-model-len must be at most ", kMaxIndex));
-  }
-  return DecoderLimits{
-      .max_num_tokens = num_tokens,
-      .max_num_seqs = num_seqs,
-      .max_model_len = options.max_model_len.value_or(std::min(spec.max_context, longest))};
-}
+ private:
+  absl::Status Prepare();
+  absl::Status DivideKvHeads();
+  absl::Status Forecast();
+  absl::Status JoinCollective();
+  absl::Status LoadWeights();
+  absl::Status SetUpGpuCache();
+  absl::Status SetUpHostCache();
+  // Reads the device's memory, and sets plan_ to what every rank has room for.
+  absl::Status AgreeOnMemory(size_t pending_bytes);
+  void LogReady() const;
 
-absl::StatusOr<DType> ChooseDType(const EngineOptions& options, const ModelSpec& spec,
-                                  bool is_host) {
-  if (options.dtype && options.dtype != DType::kF32) {
-    LOG_IF(WARNING, is_host) << "--dtype applies to a GPU; the CPU computes in float32";
-    return *options.dtype;
-  }
-  if (options.dtype && !is_host) {
-    return absl::InvalidArgumentError(
-        "--dtype float32 needs --device cpu; a GPU runs bfloat16 or float16");
-  }
-  return spec.dtype == DType::kF32 ? DType::kBF16 : spec.dtype;
-}
+  const EngineOptions& options_;
+  RankGroup& group_;
+  LoadedModel& model_;
+  Backend& backend_;
+  const bool is_host_;
+  PhaseTimer timer_;
 
-std::string ServedName(const EngineOptions& options) {
-  if (!options.served_model_name.empty()) return options.served_model_name;
-  std::error_code error;
-  const std::filesystem::path folder =
-      std::filesystem::absolute(options.model_folder, error).lexically_normal();
-  return (folder.has_filename() ? folder : folder.parent_path()).filename().string();
-}
+  ModelSpec spec_;
+  Shard shard_;
+  ModelSpec local_spec_;
+  DType dtype_ = DType::kBF16;
+  std::unique_ptr<Checkpoint> checkpoint_;
+  DecoderLimits limits_;
+  MemorySituation situation_;
+  MemoryPlan plan_;
+};
 
-// The checkpoint is closed on return, which gives its mapped pages back.
-absl::Status LoadDecoder(const EngineOptions& options, const ModelSpec& spec,
-                         const DecoderLimits& limits, LoadedModel& model) {
-  std::optional<Checkpoint> checkpoint;
-  if (options.load_format != LoadFormat::kDummy) {
-    ABSL_ASSIGN_OR_RETURN(checkpoint, Checkpoint::Open(options.model_folder));
+absl::Status Loader::Run() {
+  ABSL_RETURN_IF_ERROR(Prepare());
+  ABSL_RETURN_IF_ERROR(DivideKvHeads());
+  ABSL_RETURN_IF_ERROR(Forecast());
+  ABSL_ASSIGN_OR_RETURN(const int num_host_blocks,
+                        CountHostBlocks(options_, model_.block_bytes, HostMemoryBytes()));
+  ABSL_RETURN_IF_ERROR(JoinCollective());
+  ABSL_RETURN_IF_ERROR(LoadWeights());
+  ABSL_RETURN_IF_ERROR(is_host_ ? SetUpHostCache() : SetUpGpuCache());
+  if (num_host_blocks > 0) {
+    ABSL_RETURN_IF_ERROR(model_.executor->AllocateHostTier(num_host_blocks))
+        << "lower --swap-space";
+    timer_.End("host tier");
   }
-  const Checkpoint* weights = checkpoint ? &*checkpoint : nullptr;
-  ABSL_ASSIGN_OR_RETURN(model.decoder, Decoder::Load(spec, weights, *model.backend, limits));
-  model.identity = MakeKvIdentity(spec, weights, model.backend->kv_dtype());
+
+  model_.card.set_max_model_len(plan_.max_model_len);
+  model_.scheduler_config = {.num_blocks = plan_.num_blocks,
+                             .max_num_seqs = limits_.max_num_seqs,
+                             .max_num_batched_tokens = limits_.max_num_tokens,
+                             .enable_prefix_caching = options_.enable_prefix_caching,
+                             .num_host_blocks = num_host_blocks};
+  LogReady();
   return absl::OkStatus();
 }
 
-// Before the cache is sized, so that the cache gets only what it leaves.
-absl::Status SetUpStaging(size_t bytes, LoadedModel& model) {
-  if (bytes == 0) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(model.staging, model.backend->Allocate(bytes),
-                        _ << "lower --handoff-buffer-mb");
-  model.staging_bytes = bytes;
+absl::Status Loader::Prepare() {
+  if (options_.tensor_parallel_size != group_.size()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--tensor-parallel-size ", options_.tensor_parallel_size,
+                     " needs as many ranks, and there are ", group_.size()));
+  }
+  ABSL_ASSIGN_OR_RETURN(spec_, ReadModelSpec(options_.model_folder));
+  ABSL_RETURN_IF_ERROR(CheckOptions(options_, spec_));
+  ABSL_ASSIGN_OR_RETURN(shard_, PlanShard(spec_, group_.rank(), group_.size()));
+  local_spec_ = LocalSpec(spec_, shard_);
+  ABSL_ASSIGN_OR_RETURN(limits_, ChooseLimits(options_, spec_, is_host_));
+  ABSL_ASSIGN_OR_RETURN(dtype_, ChooseDType(options_, spec_, is_host_));
+  if (group_.rank() == 0) {
+    const ModelCardOverrides overrides = {.name = ServedName(options_),
+                                          .max_model_len = limits_.max_model_len,
+                                          .chat_template = options_.chat_template,
+                                          .vocab_size = spec_.vocab_size};
+    ABSL_ASSIGN_OR_RETURN(model_.card, ReadModelCard(options_.model_folder, overrides));
+  }
+  ABSL_RETURN_IF_ERROR(backend_.Prepare({.dtype = dtype_,
+                                         .num_heads = local_spec_.num_heads,
+                                         .num_kv_heads = local_spec_.num_kv_heads,
+                                         .head_dim = local_spec_.head_dim,
+                                         .max_num_tokens = limits_.max_num_tokens,
+                                         .max_num_seqs = limits_.max_num_seqs,
+                                         .batch_invariant = options_.deterministic,
+                                         .fp8_kv_cache = options_.fp8_kv_cache}));
+  ABSL_ASSIGN_OR_RETURN(checkpoint_, OpenWeights(options_, spec_));
+  model_.identity = MakeKvIdentity(spec_, *checkpoint_, backend_.kv_dtype());
   return absl::OkStatus();
 }
 
-absl::Status SetUpHostTier(int num_blocks, LoadedModel& model, PhaseTimer& timer) {
-  if (num_blocks == 0) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(model.executor->AllocateHostTier(num_blocks)) << "lower --swap-space";
-  timer.End("host tier");
+absl::Status Loader::DivideKvHeads() {
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    ABSL_ASSIGN_OR_RETURN(const Shard shard, PlanShard(spec_, rank, group_.size()));
+    model_.kv_heads.push_back({shard.kv_heads.first, shard.kv_heads.count});
+    model_.block_bytes += KvBlockBytes(LocalSpec(spec_, shard), backend_.kv_dtype());
+  }
+  return absl::OkStatus();
+}
+
+// Refuses a hopeless model at once, and keeps the tables that have an entry for each position from
+// being made for a context that the cache could never hold.
+absl::Status Loader::Forecast() {
+  situation_ = {.is_host = is_host_,
+                .block_bytes = KvBlockBytes(local_spec_, backend_.kv_dtype()),
+                .max_num_seqs = limits_.max_num_seqs,
+                .max_model_len = limits_.max_model_len};
+  const std::optional<DType> plain_dtype = is_host_ ? std::nullopt : std::optional(dtype_);
+  ABSL_ASSIGN_OR_RETURN(const size_t weight_bytes,
+                        ForecastWeightBytes(spec_, *checkpoint_, shard_, plain_dtype));
+  ABSL_RETURN_IF_ERROR(AgreeOnMemory(weight_bytes));
+  limits_.max_model_len = plan_.max_model_len;
+  situation_.max_model_len = plan_.max_model_len;
+  return absl::OkStatus();
+}
+
+absl::Status Loader::AgreeOnMemory(size_t pending_bytes) {
+  situation_.memory = backend_.memory();
+  situation_.pending_bytes = pending_bytes;
+  if (is_host_ || options_.share_gpu) situation_.memory.free_bytes /= options_.ranks_per_host();
+  ABSL_ASSIGN_OR_RETURN(const MemoryPlan own, PlanMemory(options_, situation_));
+  ABSL_ASSIGN_OR_RETURN(plan_.num_blocks, group_.Least(own.num_blocks));
+  ABSL_ASSIGN_OR_RETURN(plan_.max_model_len, group_.Least(own.max_model_len));
+  return absl::OkStatus();
+}
+
+// Before the weights load, so that a network that does not work shows at once.
+absl::Status Loader::JoinCollective() {
+  if (group_.size() == 1) return absl::OkStatus();
+  // Each rank samples for itself, and only equal devices are sure to draw equal tokens.
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> devices,
+                        group_.Exchange(is_host_ ? "CPU" : backend_.device().name));
+  if (devices[group_.rank()] != devices.front()) {
+    return absl::FailedPreconditionError(absl::StrCat("its device is ", devices[group_.rank()],
+                                                      ", and that of rank 0 ", devices.front()));
+  }
+
+  // The engine's watchdog ends a stuck step, since it alone can tell one from a paused process.
+  CollectiveOptions options = {
+      .rank = group_.rank(), .size = group_.size(), .op_timeout = std::chrono::days(14)};
+  if (group_.rank() == 0) {
+    ABSL_ASSIGN_OR_RETURN(model_.collective, backend_.CreateCollective(options));
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> ids,
+                        group_.Exchange(group_.rank() == 0 ? model_.collective->id() : ""));
+  if (group_.rank() > 0) {
+    options.id = ids.front();
+    ABSL_ASSIGN_OR_RETURN(model_.collective, backend_.CreateCollective(options));
+  }
+  ABSL_RETURN_IF_ERROR(model_.collective->Join(kGroupStartTimeout));
+  timer_.End("joining");
+  return absl::OkStatus();
+}
+
+absl::Status Loader::LoadWeights() {
+  ABSL_ASSIGN_OR_RETURN(model_.decoder, Decoder::Load(spec_, *checkpoint_, backend_, limits_,
+                                                      shard_, model_.collective.get()));
+  checkpoint_.reset();  // Gives its mapped pages back.
+  ABSL_ASSIGN_OR_RETURN(model_.executor,
+                        Executor::Create(local_spec_, limits_, backend_, *model_.decoder));
+  // Before the cache is sized, so that the cache gets only what it leaves.
+  model_.staging_bytes = StagingBytes(options_, situation_, plan_.num_blocks);
+  if (model_.staging_bytes > 0) {
+    ABSL_ASSIGN_OR_RETURN(model_.staging, backend_.Allocate(model_.staging_bytes),
+                          _ << "lower --handoff-buffer-mb");
+  }
+  // Ranks that share memory must not measure it while another still loads.
+  ABSL_RETURN_IF_ERROR(group_.Exchange("").status());
+  timer_.End("weights");
   return absl::OkStatus();
 }
 
 // Graphs hold the cache's address, so they can only be captured once it has been sized. All else
 // takes its memory first, by running on a cache of one block; the graphs get a reserve.
-absl::StatusOr<MemoryPlan> SetUpGpuCache(const EngineOptions& options, const ModelSpec& spec,
-                                         MemorySituation situation, LoadedModel& model,
-                                         PhaseTimer& timer) {
-  Executor& executor = *model.executor;
+absl::Status Loader::SetUpGpuCache() {
+  Watchdog watchdog(kGroupStartTimeout, [this] {
+    group_.End(absl::DeadlineExceededError("the warm-up is stuck in a collective"));
+  });
+  if (group_.size() > 1) watchdog.Arm();
+  Executor& executor = *model_.executor;
   ABSL_RETURN_IF_ERROR(executor.AllocateKvCache(1));
   executor.WarmUpPrefill();
   executor.WarmUpDecode();
-  timer.End("warm-up");
+  timer_.End("warm-up");
 
   const int num_graphs =
-      options.enforce_eager ? 0 : static_cast<int>(GraphBatchSizes(situation.max_num_seqs).size());
-  situation.memory = model.backend->memory();
-  situation.pending_bytes = GpuReserveBytes(num_graphs, spec.num_layers());
-  ABSL_ASSIGN_OR_RETURN(const MemoryPlan plan, PlanMemory(options, situation));
-  ABSL_RETURN_IF_ERROR(executor.AllocateKvCache(plan.num_blocks));
-  timer.End("KV cache");
+      options_.enforce_eager ? 0 : static_cast<int>(GraphBatchSizes(limits_.max_num_seqs).size());
+  ABSL_RETURN_IF_ERROR(AgreeOnMemory(GpuReserveBytes(num_graphs, spec_.num_layers())));
+  ABSL_RETURN_IF_ERROR(executor.AllocateKvCache(plan_.num_blocks));
+  timer_.End("KV cache");
   if (num_graphs > 0) {
     executor.CaptureGraphs();
-    timer.End(absl::StrCat(num_graphs, " graphs"));
+    timer_.End(absl::StrCat(num_graphs, " graphs"));
+  }
+  if (model_.collective != nullptr) {
+    ABSL_RETURN_IF_ERROR(model_.collective->status());
   }
 
-  const MemoryInfo memory = model.backend->memory();
-  if (memory.used_bytes > GpuMemoryLimit(options, memory)) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "with its graphs the worker holds %s, over the %s that --gpu-memory-utilization allows; "
-        "pass --enforce-eager, or a --kv-cache-tokens below %d",
-        FormatBytes(memory.used_bytes), FormatBytes(GpuMemoryLimit(options, memory)),
-        plan.num_blocks * kBlockSize));
+  // The driver does not say which of the ranks on one GPU holds what.
+  const MemoryInfo memory = backend_.memory();
+  const size_t limit = GpuMemoryLimit(options_, memory);
+  if (memory.used_bytes <= limit || (options_.share_gpu && group_.size() > 1)) {
+    return absl::OkStatus();
   }
-  return plan;
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "with its graphs the worker holds %s, over the %s that --gpu-memory-utilization allows; "
+      "pass --enforce-eager, or a --kv-cache-tokens below %d",
+      FormatBytes(memory.used_bytes), FormatBytes(limit), plan_.num_blocks * kBlockSize));
 }
 
 // The CPU has no kernels to load and no launches to save, so it needs no warm-up and no graphs.
-absl::StatusOr<MemoryPlan> SetUpHostCache(const EngineOptions& options, MemorySituation situation,
-                                          LoadedModel& model) {
-  situation.memory = model.backend->memory();
-  situation.pending_bytes = model.staging_bytes;  // Untouched memory still counts as free.
-  ABSL_ASSIGN_OR_RETURN(const MemoryPlan plan, PlanMemory(options, situation));
-  ABSL_RETURN_IF_ERROR(model.executor->AllocateKvCache(plan.num_blocks));
-  return plan;
+absl::Status Loader::SetUpHostCache() {
+  // Untouched memory still counts as free.
+  ABSL_RETURN_IF_ERROR(AgreeOnMemory(model_.staging_bytes));
+  return model_.executor->AllocateKvCache(plan_.num_blocks);
 }
 
-void LogReady(const ModelSpec& spec, const LoadedModel& model, const PhaseTimer& timer) {
-  const Backend& backend = *model.backend;
-  const SchedulerConfig& config = model.scheduler_config;
-  const size_t cache_bytes = config.num_blocks * KvBlockBytes(spec, backend.kv_dtype());
-  LOG(INFO) << "Loaded " << spec.architecture << " on " << backend.device().name << " in "
-            << NameOf(backend.activation_dtype()) << ": " << timer.summary();
-  LOG(INFO) << "Weights take " << FormatBytes(model.decoder->weight_bytes()) << ", the KV cache "
-            << FormatBytes(cache_bytes) << " for " << config.num_blocks * kBlockSize
-            << " tokens; up to " << config.max_num_seqs << " sequences of "
-            << model.card.max_model_len() << " tokens, " << config.max_num_batched_tokens
+void Loader::LogReady() const {
+  const std::string rank =
+      group_.size() == 1 ? "" : absl::StrCat("Rank ", group_.rank(), " of ", group_.size(), ": ");
+  LOG(INFO) << rank << "Loaded " << spec_.architecture << " on " << backend_.device().name << " in "
+            << NameOf(backend_.activation_dtype()) << ": " << timer_.summary();
+  LOG(INFO) << rank << "Weights take " << FormatBytes(model_.decoder->weight_bytes())
+            << ", the KV cache " << FormatBytes(plan_.num_blocks * situation_.block_bytes)
+            << " for " << plan_.num_blocks * kBlockSize << " tokens; up to " << limits_.max_num_seqs
+            << " sequences of " << plan_.max_model_len << " tokens, " << limits_.max_num_tokens
             << " tokens a step";
-  LOG_IF(INFO, config.num_host_blocks > 0)
-      << "The host tier holds " << int64_t{config.num_host_blocks} * kBlockSize << " tokens";
+  if (group_.rank() > 0) return;
+  const int wanted_model_len = options_.max_model_len.value_or(spec_.max_context);
+  LOG_IF(WARNING, plan_.max_model_len < wanted_model_len)
+      << "The context is cut from the model's " << wanted_model_len << " tokens to the "
+      << plan_.max_model_len << " that the KV cache holds; --kv-cache-tokens sets its size";
+  const int64_t num_host_blocks = model_.scheduler_config.num_host_blocks;
+  LOG_IF(INFO, num_host_blocks > 0)
+      << "The host tier holds " << num_host_blocks * kBlockSize << " tokens";
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const EngineOptions& options) {
-  ABSL_RETURN_IF_ERROR(CheckRange("--threads", options.threads, 0, kMaxThreads));
+  ABSL_RETURN_IF_ERROR(CheckThreads(options));
   if (options.device == DeviceKind::kCpu) return CreateCpuBackend(options.threads);
   if (options.device == DeviceKind::kCuda || CountCudaDevices() > 0) {
     return CreateCudaBackend(options.device_index);
@@ -252,66 +313,27 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const EngineOptions& option
   return CreateCpuBackend(options.threads);
 }
 
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenWeights(const EngineOptions& options,
+                                                        const ModelSpec& spec) {
+  return OpenCheckpoint(options.model_folder, {.dummy = options.load_format == LoadFormat::kDummy,
+                                               .quantization = options.quantization,
+                                               .dtype = spec.dtype});
+}
+
 absl::StatusOr<LoadedModel> LoadModel(const EngineOptions& options,
                                       std::unique_ptr<Backend> backend) {
-  PhaseTimer timer;
-  const bool is_host = backend->device().is_host;
+  RankGroup alone;
+  return LoadModel(options, std::move(backend), alone);
+}
+
+absl::StatusOr<LoadedModel> LoadModel(const EngineOptions& options,
+                                      std::unique_ptr<Backend> backend, RankGroup& group) {
   LoadedModel model = {.backend = std::move(backend)};
-  ABSL_ASSIGN_OR_RETURN(const ModelSpec spec, ReadModelSpec(options.model_folder));
-  ABSL_RETURN_IF_ERROR(CheckOptions(options, spec));
-  ABSL_ASSIGN_OR_RETURN(DecoderLimits limits, ChooseLimits(options, spec, is_host));
-  ABSL_ASSIGN_OR_RETURN(const DType dtype, ChooseDType(options, spec, is_host));
-  const ModelCardOverrides overrides = {.name = ServedName(options),
-                                        .max_model_len = limits.max_model_len,
-                                        .chat_template = options.chat_template,
-                                        .vocab_size = spec.vocab_size};
-  ABSL_ASSIGN_OR_RETURN(model.card, ReadModelCard(options.model_folder, overrides));
-  ABSL_RETURN_IF_ERROR(model.backend->Prepare({.dtype = dtype,
-                                               .num_heads = spec.num_heads,
-                                               .num_kv_heads = spec.num_kv_heads,
-                                               .head_dim = spec.head_dim,
-                                               .max_num_tokens = limits.max_num_tokens,
-                                               .max_num_seqs = limits.max_num_seqs,
-                                               .batch_invariant = options.deterministic,
-                                               .fp8_kv_cache = options.fp8_kv_cache}));
-
-  // A forecast refuses a hopeless model at once, and keeps the tables that have an entry for each
-  // position from being made for a context that the cache could never hold.
-  const int wanted_model_len = options.max_model_len.value_or(spec.max_context);
-  MemorySituation situation = {
-      .is_host = is_host,
-      .memory = model.backend->memory(),
-      .pending_bytes = EstimateWeightBytes(spec, is_host ? spec.dtype : dtype),
-      .block_bytes = KvBlockBytes(spec, model.backend->kv_dtype()),
-      .max_num_seqs = limits.max_num_seqs,
-      .max_model_len = limits.max_model_len};
-  ABSL_ASSIGN_OR_RETURN(const MemoryPlan forecast, PlanMemory(options, situation));
-  limits.max_model_len = forecast.max_model_len;
-  situation.max_model_len = forecast.max_model_len;
-  ABSL_ASSIGN_OR_RETURN(const int num_host_blocks,
-                        CountHostBlocks(options, situation.block_bytes, HostMemoryBytes()));
-
-  ABSL_RETURN_IF_ERROR(LoadDecoder(options, spec, limits, model));
-  ABSL_ASSIGN_OR_RETURN(model.executor,
-                        Executor::Create(spec, limits, *model.backend, *model.decoder));
-  timer.End("weights");
-  ABSL_RETURN_IF_ERROR(SetUpStaging(StagingBytes(options, situation, forecast.num_blocks), model));
-  ABSL_ASSIGN_OR_RETURN(const MemoryPlan plan,
-                        is_host ? SetUpHostCache(options, situation, model)
-                                : SetUpGpuCache(options, spec, situation, model, timer));
-  LOG_IF(WARNING, plan.max_model_len < wanted_model_len)
-      << "The context is cut from the model's " << wanted_model_len << " tokens to the "
-      << plan.max_model_len << " that the KV cache holds; --kv-cache-tokens sets its size";
-  ABSL_RETURN_IF_ERROR(SetUpHostTier(num_host_blocks, model, timer));
-
-  model.card.set_max_model_len(plan.max_model_len);
-  model.scheduler_config = {.num_blocks = plan.num_blocks,
-                            .max_num_seqs = limits.max_num_seqs,
-                            .max_num_batched_tokens = limits.max_num_tokens,
-                            .enable_prefix_caching = options.enable_prefix_caching,
-                            .num_host_blocks = num_host_blocks};
-  LogReady(spec, model, timer);
-  return model;
+  const absl::Status status = Loader(options, group, model).Run();
+  if (status.ok()) return model;
+  // Before the collective is destroyed, which may wait for the other ranks.
+  group.End(status);
+  return status;
 }
 
 }  // namespace baton

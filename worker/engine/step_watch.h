@@ -12,6 +12,10 @@
 
 namespace baton {
 
+inline std::chrono::nanoseconds FromSeconds(double seconds) {
+  return std::chrono::round<std::chrono::nanoseconds>(std::chrono::duration<double>(seconds));
+}
+
 // Waits for the device, which leaves the engine's thread free to serve hand-offs in mid-step.
 class StepWaiter {
  public:

@@ -7,7 +7,8 @@
 //   scatters it into reserved blocks   <-    Seal: the slot was intact until the send completed
 //
 // A peer never reaches the KV cache, only the staging buffer, so a late chunk cannot touch blocks
-// that have been reused.
+// that have been reused. Each rank of a tensor-parallel group is a peer of its own, and a transfer
+// between groups of different sizes moves only some KV heads of each block.
 //
 // Pure: events in, actions out, time as an argument. For one thread at a time. After any call, the
 // driver carries out TakeActions() in order. It must answer each action that names an answer
@@ -36,12 +37,25 @@ using LeaseId = uint64_t;
 
 using HandoffTime = std::chrono::steady_clock::time_point;
 
+// Consecutive KV heads of the model.
+struct HeadRange {
+  int32_t first = 0;
+  int32_t count = 1;
+
+  int64_t end() const { return int64_t{first} + count; }
+  bool Contains(const HeadRange& other) const {
+    return other.count > 0 && other.first >= first && other.end() <= end();
+  }
+  friend bool operator==(const HeadRange&, const HeadRange&) = default;
+};
+
 struct HandoffConfig {
   std::string worker_id;
   // How peers reach this worker; opaque here.
   std::string address;
   v1::KvIdentity identity;
-  // Over all layers.
+  // Those that this pool holds, and what they take of a block over all layers.
+  HeadRange heads;
   size_t block_bytes = 0;
   // The size of the staging buffer; at least kMinStagingBlocks. A chunk is up to a quarter of it.
   int staging_blocks = 0;
@@ -60,6 +74,10 @@ struct FetchOrder {
   std::vector<BlockHash> hashes;
   // Reserved, one per hash. They belong to the transfer until its FetchDone.
   std::vector<int32_t> blocks;
+  // Heads that both ends hold. Unset moves whole blocks, from a peer that has the same heads.
+  std::optional<HeadRange> heads;
+  // Another transfer moves other heads of the same blocks, and the source counts that one.
+  bool secondary = false;
 };
 
 // Actions for the owner of the blocks.
@@ -74,7 +92,7 @@ struct PinBlocks {
 // chunk of them is on its way, so a draining worker may exit.
 struct UnpinBlocks {
   LeaseId lease = 0;
-  // Blocks whose send completed.
+  // Blocks whose send completed; 0 for a secondary transfer.
   int num_sent = 0;
 };
 
@@ -92,17 +110,20 @@ struct FetchDone {
 };
 
 // Actions for the device. A slot is a run of staging blocks, named by the index of its first.
+// With `heads`, only those are copied, and they are packed at the start of the slot.
 
 // Copy blocks[i] of the pool to staging block slot + i. Answer: OnGathered.
 struct GatherBlocks {
   int slot = 0;
   std::vector<int32_t> blocks;
+  std::optional<HeadRange> heads;
 };
 
 // Copy staging block slot + i to blocks[i] of the pool. Answer: OnScattered.
 struct ScatterBlocks {
   int slot = 0;
   std::vector<int32_t> blocks;
+  std::optional<HeadRange> heads;
 };
 
 // Actions for the network. A peer is named by its address.
@@ -120,6 +141,7 @@ struct SendChunk {
   std::string header;
   int slot = 0;
   int num_blocks = 0;
+  size_t num_bytes = 0;
 };
 
 // Each OnChunk leads to one ReceiveChunk or one DropChunk, though maybe not at once.
@@ -129,6 +151,7 @@ struct ReceiveChunk {
   std::string peer;
   int slot = 0;
   int num_blocks = 0;
+  size_t num_bytes = 0;
 };
 
 struct DropChunk {

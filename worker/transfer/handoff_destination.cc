@@ -13,6 +13,7 @@ namespace baton {
 void HandoffDestination::Fetch(FetchOrder order) {
   CHECK_EQ(order.hashes.size(), order.blocks.size());
   CHECK(!transfers_.contains(order.lease)) << "A lease was used twice";
+  CHECK(!order.heads || context_.config.heads.Contains(*order.heads));
   const size_t num_blocks = order.blocks.size();
   if (num_blocks == 0) {
     context_.actions.emplace_back(FetchDone{.lease = order.lease});
@@ -23,12 +24,16 @@ void HandoffDestination::Fetch(FetchOrder order) {
                     .reply_address = context_.config.address,
                     .source_worker_id = std::move(order.peer_worker_id),
                     .identity = context_.config.identity,
-                    .block_bytes = context_.config.block_bytes,
+                    .block_bytes = context_.BlockBytes(order.heads),
                     .max_chunk_blocks = context_.slots.max_chunk_blocks(),
                     .hashes = std::move(order.hashes),
+                    .heads = order.heads.value_or(context_.config.heads),
+                    .whole_blocks = !order.heads,
+                    .secondary = order.secondary,
                 });
   transfers_[order.lease] = {
       .peer = std::move(order.peer_address),
+      .heads = order.heads,
       .block_ids = std::move(order.blocks),
       .blocks = std::vector<Block>(num_blocks),
       .start = context_.now,
@@ -67,7 +72,7 @@ void HandoffDestination::OnChunk(uint64_t ticket, LeaseId lease, WireChunk range
     const int limit = transfer->num_offered.value_or(static_cast<int>(transfer->blocks.size()));
     return range.num_blocks > 0 && range.num_blocks <= context_.slots.max_chunk_blocks() &&
            range.first_block <= limit - range.num_blocks &&
-           num_bytes == range.num_blocks * context_.config.block_bytes;
+           num_bytes == range.num_blocks * context_.BlockBytes(transfer->heads);
   };
   const auto blocks = [&] {
     return std::span(transfer->blocks).subspan(range.first_block, range.num_blocks);
@@ -94,8 +99,9 @@ void HandoffDestination::StartChunks() {
     --transfer.num_waiting;
     ++transfer.num_slots;
     transfer.deadline = context_.NewDeadline();
-    context_.actions.emplace_back(
-        ReceiveChunk{chunk.ticket, transfer.peer, *slot, chunk.range.num_blocks});
+    const int num_blocks = chunk.range.num_blocks;
+    context_.actions.emplace_back(ReceiveChunk{chunk.ticket, transfer.peer, *slot, num_blocks,
+                                               num_blocks * context_.BlockBytes(transfer.heads)});
   }
 }
 
@@ -189,7 +195,8 @@ void HandoffDestination::Settle(LeaseId lease) {
     chunk.stage = Stage::kScattering;
     ++transfer.num_scattering;
     const auto first = transfer.block_ids.begin() + chunk.range.first_block;
-    context_.actions.emplace_back(ScatterBlocks{slot, {first, first + chunk.range.num_blocks}});
+    context_.actions.emplace_back(
+        ScatterBlocks{slot, {first, first + chunk.range.num_blocks}, transfer.heads});
   }
 
   const bool has_all =

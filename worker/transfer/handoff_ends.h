@@ -45,6 +45,10 @@ struct HandoffContext {
     actions.emplace_back(SendMessage{peer, EncodeWire({lease, std::move(body)})});
   }
   HandoffTime NewDeadline() const { return now + config.timeout; }
+  // What a transfer of these heads moves for each block.
+  size_t BlockBytes(const std::optional<HeadRange>& heads) const {
+    return heads ? config.block_bytes / config.heads.count * heads->count : config.block_bytes;
+  }
 
   HandoffConfig config;
   StagingSlots slots;
@@ -87,6 +91,8 @@ class HandoffSource {
     bool awaits_peer() const { return num_sending > 0 && !disconnected; }
 
     std::string peer;
+    std::optional<HeadRange> heads;
+    bool secondary = false;
     int num_requested = 0;
     int chunk_blocks = 0;
     // Unset until the PinBlocks is answered.
@@ -155,6 +161,7 @@ class HandoffDestination {
     bool awaits_peer() const { return result ? receiving() && !disconnected : !queued(); }
 
     std::string peer;
+    std::optional<HeadRange> heads;
     std::vector<int32_t> block_ids;
     std::vector<Block> blocks;
     std::optional<int> num_offered;

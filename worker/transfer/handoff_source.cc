@@ -10,8 +10,18 @@
 namespace baton {
 namespace {
 
+std::optional<HeadRange> PartOf(const WireRequest& request) {
+  return request.whole_blocks ? std::nullopt : std::optional(request.heads);
+}
+
+std::string Describe(const HeadRange& heads) {
+  return absl::StrCat(heads.first, " to ", heads.end() - 1);
+}
+
 // Why the request must be refused, if it must.
-std::optional<std::string> FindMismatch(const HandoffConfig& own, const WireRequest& request) {
+std::optional<std::string> FindMismatch(const HandoffContext& context, const WireRequest& request) {
+  const HandoffConfig& own = context.config;
+  const bool has_part = !request.whole_blocks && own.heads.Contains(request.heads);
   struct Field {
     std::string_view name;
     std::string own;
@@ -21,7 +31,9 @@ std::optional<std::string> FindMismatch(const HandoffConfig& own, const WireRequ
       {"model", own.identity.model(), request.identity.model()},
       {"dtype", own.identity.dtype(), request.identity.dtype()},
       {"layout", own.identity.layout(), request.identity.layout()},
-      {"block_bytes", absl::StrCat(own.block_bytes), absl::StrCat(request.block_bytes)},
+      {"range of heads", Describe(has_part ? request.heads : own.heads), Describe(request.heads)},
+      {"block_bytes", absl::StrCat(context.BlockBytes(PartOf(request))),
+       absl::StrCat(request.block_bytes)},
       {"worker_id", own.worker_id, request.source_worker_id},
   };
   for (const Field& field : fields) {
@@ -36,12 +48,14 @@ std::optional<std::string> FindMismatch(const HandoffConfig& own, const WireRequ
 
 void HandoffSource::OnRequest(LeaseId lease, WireRequest request) {
   if (transfers_.contains(lease) || request.max_chunk_blocks == 0) return;
-  if (std::optional<std::string> mismatch = FindMismatch(context_.config, request)) {
+  if (std::optional<std::string> mismatch = FindMismatch(context_, request)) {
     context_.Send(request.reply_address, lease, WireRefusal{*std::move(mismatch)});
     return;
   }
   transfers_[lease] = {
       .peer = std::move(request.reply_address),
+      .heads = PartOf(request),
+      .secondary = request.secondary,
       .num_requested = static_cast<int>(request.hashes.size()),
       .chunk_blocks = std::min(request.max_chunk_blocks, context_.slots.max_chunk_blocks()),
   };
@@ -73,7 +87,7 @@ void HandoffSource::StartChunks() {
 
     chunks_[*slot] = {lease, {transfer.next_block, num_blocks}};
     const auto first = transfer.blocks->begin() + transfer.next_block;
-    context_.actions.emplace_back(GatherBlocks{*slot, {first, first + num_blocks}});
+    context_.actions.emplace_back(GatherBlocks{*slot, {first, first + num_blocks}, transfer.heads});
     transfer.next_block += num_blocks;
     ++transfer.num_gathering;
     queue_.pop_front();
@@ -91,8 +105,9 @@ void HandoffSource::OnGathered(int slot) {
   } else {
     ++transfer.num_sending;
     transfer.deadline = context_.NewDeadline();
+    const size_t num_bytes = range.num_blocks * context_.BlockBytes(transfer.heads);
     context_.actions.emplace_back(
-        SendChunk{transfer.peer, EncodeWire({lease, range}), slot, range.num_blocks});
+        SendChunk{transfer.peer, EncodeWire({lease, range}), slot, range.num_blocks, num_bytes});
   }
   Settle(lease);
 }
@@ -146,7 +161,8 @@ void HandoffSource::Settle(LeaseId lease) {
   const Transfer& transfer = transfers_.at(lease);
   if (!transfer.blocks || transfer.num_gathering > 0 || transfer.num_sending > 0) return;
   if (!transfer.abandoned && transfer.next_block < std::ssize(*transfer.blocks)) return;
-  context_.actions.emplace_back(UnpinBlocks{lease, transfer.num_blocks_sent});
+  context_.actions.emplace_back(
+      UnpinBlocks{lease, transfer.secondary ? 0 : transfer.num_blocks_sent});
   transfers_.erase(lease);
 }
 

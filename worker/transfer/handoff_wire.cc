@@ -18,6 +18,11 @@ class Writer {
     Count(text.size());
     bytes_.append(text);
   }
+  void Flag(bool flag) { Number(flag ? 1 : 0, 1); }
+  void Heads(const HeadRange& heads) {
+    Count(heads.first);
+    Count(heads.count);
+  }
 
   void operator()(const WireRequest& request) {
     String(request.reply_address);
@@ -31,6 +36,9 @@ class Writer {
     for (const BlockHash& hash : request.hashes) {
       bytes_.append(hash.bytes.begin(), hash.bytes.end());
     }
+    Heads(request.heads);
+    Flag(request.whole_blocks);
+    Flag(request.secondary);
   }
   void operator()(const WireCancel&) {}
   void operator()(const WireDestinationQueued&) {}
@@ -78,7 +86,14 @@ class Reader {
     return 0;
   }
   std::string String() { return std::string(Bytes(Count())); }
+  bool Flag() {
+    const uint64_t value = Number(1);
+    failed_ |= value > 1;
+    return value == 1;
+  }
+  HeadRange Heads() { return {Count(), Count()}; }  // Braces evaluate left to right.
 
+  bool failed() const { return failed_; }
   bool complete() const { return !failed_ && rest_.empty(); }
 
  private:
@@ -101,6 +116,9 @@ WireRequest ReadRequest(Reader& reader) {
   for (size_t i = 0; i < request.hashes.size(); ++i) {
     std::ranges::copy(hashes.substr(i * kHashBytes, kHashBytes), request.hashes[i].bytes.begin());
   }
+  request.heads = reader.Heads();
+  request.whole_blocks = reader.Flag();
+  request.secondary = reader.Flag();
   return request;
 }
 
@@ -117,7 +135,7 @@ std::optional<WireBody> ReadBody(Reader& reader, uint64_t kind) {
     case 4:
       return WireRefusal{reader.String()};
     case 5:
-      return WireChunk{reader.Count(), reader.Count()};  // Braces evaluate left to right.
+      return WireChunk{reader.Count(), reader.Count()};
     case 6:
       return WireSeal{reader.Count()};
     case 7:
@@ -146,6 +164,28 @@ std::optional<WireMessage> DecodeWire(std::string_view bytes) {
   std::optional<WireBody> body = ReadBody(reader, kind);
   if (!body || !reader.complete()) return std::nullopt;
   return WireMessage{lease, *std::move(body)};
+}
+
+std::string EncodeRankAddresses(std::span<const RankAddress> ranks) {
+  Writer writer;
+  writer.Number(kWireVersion, 1);
+  writer.Count(ranks.size());
+  for (const RankAddress& rank : ranks) {
+    writer.Heads(rank.heads);
+    writer.String(rank.address);
+  }
+  return writer.Take();
+}
+
+std::vector<RankAddress> DecodeRankAddresses(std::string_view bytes) {
+  Reader reader(bytes);
+  if (reader.Number(1) != kWireVersion) return {};
+  std::vector<RankAddress> ranks;
+  for (int left = reader.Count(); left > 0 && !reader.failed(); --left) {
+    ranks.push_back({reader.Heads(), reader.String()});
+  }
+  if (!reader.complete()) return {};
+  return ranks;
 }
 
 }  // namespace baton

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -17,16 +18,21 @@
 
 namespace baton {
 
-inline constexpr uint8_t kWireVersion = 1;
+inline constexpr uint8_t kWireVersion = 2;
 
 // To the source.
 struct WireRequest {
   std::string reply_address;
   std::string source_worker_id;
   v1::KvIdentity identity;
+  // What `heads` take of a block.
   uint64_t block_bytes = 0;
   int32_t max_chunk_blocks = 0;
   std::vector<BlockHash> hashes;
+  HeadRange heads;
+  // The source must have exactly those heads, and sends its blocks as they are.
+  bool whole_blocks = true;
+  bool secondary = false;
 };
 struct WireCancel {};
 // The transfer waits its turn at the destination.
@@ -64,5 +70,15 @@ std::string EncodeWire(const WireMessage& message);
 
 // Unset unless `bytes` are exactly one message of this version, with no negative number.
 std::optional<WireMessage> DecodeWire(std::string_view bytes);
+
+struct RankAddress {
+  HeadRange heads;
+  std::string address;
+};
+
+// A worker's transfer address: the version, then the list of its ranks.
+std::string EncodeRankAddresses(std::span<const RankAddress> ranks);
+// Empty unless `bytes` are exactly that.
+std::vector<RankAddress> DecodeRankAddresses(std::string_view bytes);
 
 }  // namespace baton

@@ -6,6 +6,7 @@
 #include <future>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <thread>
 #include <utility>
 
@@ -19,6 +20,26 @@ namespace baton {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+// The same memory as a pool whose blocks are tiles, each the keys or the values of one head. So
+// the op that copies blocks also copies heads, as [block][key, value][head][layer][tile].
+KvPool AsTiles(KvPool pool, const HeadRange& held) {
+  pool.num_blocks *= 2 * held.count;
+  pool.layer_block_bytes /= 2 * held.count;
+  return pool;
+}
+
+std::vector<int32_t> TilesOf(std::span<const int32_t> blocks, const HeadRange& held,
+                             const HeadRange& wanted) {
+  std::vector<int32_t> tiles;
+  for (const int32_t block : blocks) {
+    for (const int32_t half : {2 * block, 2 * block + 1}) {
+      const int32_t first = half * held.count + wanted.first - held.first;
+      for (int32_t head = 0; head < wanted.count; ++head) tiles.push_back(first + head);
+    }
+  }
+  return tiles;
+}
 
 class Agent final : public TransferAgent {
  public:
@@ -73,6 +94,7 @@ class Agent final : public TransferAgent {
     CopyDirection direction = CopyDirection::kOutOfPool;
     int slot = 0;
     std::vector<int32_t> blocks;
+    std::optional<HeadRange> heads;
   };
 
   void Post(Command command) {
@@ -100,6 +122,7 @@ class Agent final : public TransferAgent {
     handoff_.emplace(HandoffConfig{.worker_id = options_.worker_id,
                                    .address = address_,
                                    .identity = options_.identity,
+                                   .heads = options_.heads,
                                    .block_bytes = block_bytes,
                                    .staging_blocks = staging_blocks_,
                                    .timeout = options_.timeout});
@@ -152,10 +175,12 @@ class Agent final : public TransferAgent {
         [&](UnpinBlocks& unpin) { options_.on_event(unpin); },
         [&](FetchDone& done) { options_.on_event(std::move(done)); },
         [&](GatherBlocks& gather) {
-          copies_.push_back({CopyDirection::kOutOfPool, gather.slot, std::move(gather.blocks)});
+          copies_.push_back(
+              {CopyDirection::kOutOfPool, gather.slot, std::move(gather.blocks), gather.heads});
         },
         [&](ScatterBlocks& scatter) {
-          copies_.push_back({CopyDirection::kIntoPool, scatter.slot, std::move(scatter.blocks)});
+          copies_.push_back(
+              {CopyDirection::kIntoPool, scatter.slot, std::move(scatter.blocks), scatter.heads});
         },
         [&](auto& network_action) { network_->Perform(std::move(network_action)); },
     };
@@ -165,15 +190,15 @@ class Agent final : public TransferAgent {
   void RunCopy() {
     const Copy copy = std::move(copies_.front());
     copies_.pop_front();
-    const size_t block_bytes = options_.pool.block_bytes();
-    char* outside = static_cast<char*>(options_.staging) + copy.slot * block_bytes;
+    const KvPool pool = copy.heads ? AsTiles(options_.pool, options_.heads) : options_.pool;
+    char* outside = static_cast<char*>(options_.staging) + copy.slot * options_.pool.block_bytes();
     std::vector<BlockCopy> blocks;
-    blocks.reserve(copy.blocks.size());
-    for (const int32_t block : copy.blocks) {
+    for (const int32_t block :
+         copy.heads ? TilesOf(copy.blocks, options_.heads, *copy.heads) : copy.blocks) {
       blocks.push_back({block, outside});
-      outside += block_bytes;
+      outside += pool.block_bytes();
     }
-    options_.copier->Copy({options_.pool, copy.direction, blocks});
+    options_.copier->Copy({pool, copy.direction, blocks});
     if (copy.direction == CopyDirection::kOutOfPool) {
       handoff_->OnGathered(copy.slot, Clock::now());
     } else {

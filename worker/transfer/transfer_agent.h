@@ -34,6 +34,7 @@ struct TransferOptions {
   // The pool and the staging buffer must outlive the agent. The buffer comes from a
   // Backend::Allocate of its own, and holds at least kMinStagingBlocks blocks.
   KvPool pool;
+  HeadRange heads;  // Those that the pool holds.
   void* staging = nullptr;
   size_t staging_bytes = 0;
   std::unique_ptr<BlockCopier> copier;
@@ -45,19 +46,11 @@ struct TransferOptions {
 // From the operating system's random source. Never 0.
 LeaseId NewLeaseId();
 
-class TransferAgent {
+// The commands that an agent takes, in this process or another. Each returns at once, and never
+// delivers an event from inside the call.
+class TransferCommands {
  public:
-  // Fails if UCX cannot start, or the staging buffer is too small.
-  static absl::StatusOr<std::unique_ptr<TransferAgent>> Create(TransferOptions options);
-
-  // Abandons the transfers under way, without their events, and joins the thread.
-  virtual ~TransferAgent() = default;
-
-  // For Hello.transfer_address.
-  virtual const std::string& address() const = 0;
-  // What UCX chose for the latest chunk in either direction, such as "cuda_ipc", "cma" or "tcp".
-  // Empty before the first.
-  virtual std::string transport() const = 0;
+  virtual ~TransferCommands() = default;
 
   // Answered by one FetchDone.
   virtual void Fetch(FetchOrder order) = 0;
@@ -65,6 +58,19 @@ class TransferAgent {
   virtual void Cancel(LeaseId lease) = 0;
   // The answer to a PinBlocks. No step may still be writing `blocks`.
   virtual void Pinned(LeaseId lease, std::vector<int32_t> blocks) = 0;
+};
+
+// Its destructor abandons the transfers under way, without their events, and joins the thread.
+class TransferAgent : public TransferCommands {
+ public:
+  // Fails if UCX cannot start, or the staging buffer is too small.
+  static absl::StatusOr<std::unique_ptr<TransferAgent>> Create(TransferOptions options);
+
+  // How peers reach it.
+  virtual const std::string& address() const = 0;
+  // What UCX chose for the latest chunk in either direction, such as "cuda_ipc", "cma" or "tcp".
+  // Empty before the first.
+  virtual std::string transport() const = 0;
 };
 
 }  // namespace baton

@@ -115,7 +115,7 @@ class Transport final : public UcxTransport {
     params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
     params.memh = ucx_.memory.get();
     Track(send, ucp_am_send_nbx(endpoint, kChunkId, send.header.data(), send.header.size(),
-                                SlotData(action.slot), action.num_blocks * block_bytes_, &params));
+                                SlotData(action.slot), action.num_bytes, &params));
   }
 
   void Perform(ReceiveChunk action) override {
@@ -130,7 +130,7 @@ class Transport final : public UcxTransport {
       OnComplete(request, status, operation);
     };
     Track(receive, ucp_am_recv_data_nbx(worker(), TakeArrival(action.ticket), SlotData(action.slot),
-                                        action.num_blocks * block_bytes_, &params));
+                                        action.num_bytes, &params));
   }
 
   void Perform(DropChunk action) override {

@@ -1,0 +1,14 @@
+# The ranks' messages are private to this folder and the engine, so they are not among proto/'s.
+set(generated ${PROJECT_BINARY_DIR}/generated)
+set(base ${generated}/worker/group/messages)
+add_custom_command(
+  OUTPUT ${base}.pb.cc ${base}.pb.h
+  COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --cpp_out=${generated}
+          ${CMAKE_CURRENT_SOURCE_DIR}/messages.proto
+  DEPENDS messages.proto
+  VERBATIM)
+set_source_files_properties(${base}.pb.cc PROPERTIES COMPILE_OPTIONS -w)
+
+baton_library(baton_group PCH messages DEPS protobuf::libprotobuf OpenSSL::Crypto)
+target_sources(baton_group PRIVATE ${base}.pb.cc)
+target_include_directories(baton_group SYSTEM PUBLIC ${generated})
