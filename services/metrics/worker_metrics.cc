@@ -21,14 +21,6 @@ const char* RoleName(v1::Role role) {
 
 }  // namespace
 
-std::string WorkerMetricsText(std::string_view prefix, std::string_view model, int block_size,
-                              const EngineStats& stats) {
-  v1::Hello hello;
-  hello.mutable_model()->set_name(model);
-  hello.set_block_size(block_size);
-  return WorkerMetricsText(prefix, hello, stats);
-}
-
 std::string WorkerMetricsText(std::string_view prefix, const v1::Hello& hello,
                               const EngineStats& stats) {
   // The engine keeps the totals, so a registry lasts for one scrape.

@@ -16,7 +16,5 @@ class Hello;
 // In Prometheus's text format. `prefix` must satisfy IsValidMetricsPrefix.
 std::string WorkerMetricsText(std::string_view prefix, const v1::Hello& hello,
                               const EngineStats& stats);
-std::string WorkerMetricsText(std::string_view prefix, std::string_view model, int block_size,
-                              const EngineStats& stats);
 
 }  // namespace baton
