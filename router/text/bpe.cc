@@ -59,7 +59,7 @@ absl::Status Bpe::IndexMerges(const BpeSpec& spec) {
   cut_at_space_markers_ =
       !map_bytes_ && !spec.ignore_merges && spec.vocabulary.contains(kSpaceMarker);
   merges_.reserve(spec.merges.size());
-  uint32_t rank = 0;
+  uint32_t index = 0;
   for (const auto& [left, right] : spec.merges) {
     const std::string joined = left + right;
     const std::array<std::string_view, 3> pieces = {left, right, joined};
@@ -67,12 +67,14 @@ absl::Status Bpe::IndexMerges(const BpeSpec& spec) {
     for (size_t i = 0; i < pieces.size(); ++i) {
       const auto entry = spec.vocabulary.find(pieces[i]);
       if (entry == spec.vocabulary.end()) {
-        return absl::InvalidArgumentError(absl::StrCat("merges[", rank, "] needs \"", pieces[i],
+        return absl::InvalidArgumentError(absl::StrCat("merges[", index, "] needs \"", pieces[i],
                                                        "\", which is not in the vocabulary"));
       }
       ids[i] = entry->second;
     }
-    merges_[PairKey(ids[0], ids[1])] = {rank++, ids[2]};
+    const uint32_t rank = spec.merge_ranks.empty() ? index : spec.merge_ranks[index];
+    merges_[PairKey(ids[0], ids[1])] = {rank, ids[2]};
+    ++index;
     if (right.starts_with(kSpaceMarker) && !left.ends_with(kSpaceMarker)) {
       cut_at_space_markers_ = false;
     }

@@ -1,8 +1,10 @@
 #include "router/text/tokenizer_json.h"
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -30,6 +32,12 @@ constexpr std::string_view kPunctuation =
     R"([$+<=>^`|~\x{166D}\x{111C9}]|\p{P}(?<![\x{61D}\x{9FD}\x{A76}\x{C77}\x{C84}\x{1B4E}\x{1B4F})"
     R"(\x{1B7D}-\x{1B7F}\x{2E43}-\x{2E5D}\x{10D00}-\x{10FFF}\x{113D4}-\x{1145D}\x{11660}-\x{116B9})"
     R"(\x{11800}-\x{11FFF}\x{12FF1}\x{12FF2}\x{16D00}-\x{16FFF}\x{1E000}-\x{1EFFF}]))";
+
+// The one model type that is Baton's own. A worker writes it for a GGUF file's SentencePiece
+// vocabulary, whose ties no list of merges can express: it has `scores` by id in place of `merges`.
+constexpr std::string_view kScoredBpe = "ScoredBPE";
+// Finding a piece's merges takes time in the square of its length.
+constexpr size_t kMaxScoredPieceBytes = 4096;
 
 constexpr auto kBehaviors = std::to_array<std::pair<std::string_view, Behavior>>({
     {"Removed", Behavior::kRemoved},
@@ -299,6 +307,31 @@ absl::Status ReadMerges(const Json& model, BpeSpec& bpe) {
   return absl::OkStatus();
 }
 
+// As SentencePiece merges: any two pieces that make a third, the one with the best score first.
+absl::Status DeriveMerges(const Json& model, BpeSpec& bpe) {
+  ABSL_ASSIGN_OR_RETURN(const Json* values, ArrayMember(model, "scores"));
+  std::vector<double> scores;
+  for (const Json& value : *values) {
+    ABSL_ASSIGN_OR_RETURN(scores.emplace_back(), JsonAs<double>(value, "a score"));
+  }
+  std::vector<double> sorted = scores;
+  std::ranges::sort(sorted, std::greater());
+  for (const auto& [piece, id] : bpe.vocabulary) {
+    if (id < 0 || id >= std::ssize(scores) || piece.size() > kMaxScoredPieceBytes) {
+      return absl::InvalidArgumentError(absl::StrCat("piece ", id, " has no score or is too long"));
+    }
+    const auto rank = std::ranges::lower_bound(sorted, scores[id], std::greater()) - sorted.begin();
+    for (size_t cut = 1; cut < piece.size(); ++cut) {
+      const std::string_view left = std::string_view(piece).substr(0, cut);
+      const std::string_view right = std::string_view(piece).substr(cut);
+      if (!bpe.vocabulary.contains(left) || !bpe.vocabulary.contains(right)) continue;
+      bpe.merges.emplace_back(left, right);
+      bpe.merge_ranks.push_back(rank);
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckModelIsPlainBpe(const Json& model) {
   // Older files have no type, and are known by their fields.
   std::string implied_type = "BPE";
@@ -307,7 +340,7 @@ absl::Status CheckModelIsPlainBpe(const Json& model) {
     if (model.contains("max_input_chars_per_word")) implied_type = "WordPiece";
   }
   ABSL_ASSIGN_OR_RETURN(const std::string type, Member<std::string>(model, "type", implied_type));
-  if (type != "BPE") return UnsupportedType(type);
+  if (type != "BPE" && type != kScoredBpe) return UnsupportedType(type);
   ABSL_ASSIGN_OR_RETURN(const double dropout, Member<double>(model, "dropout", 0));
   if (dropout != 0) return Unsupported("dropout");
   for (const std::string_view key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
@@ -332,7 +365,8 @@ absl::Status ReadModel(const Json& model, BpeSpec& bpe) {
   for (const auto& [piece, id] : vocab->get_ref<const Json::object_t&>()) {
     ABSL_ASSIGN_OR_RETURN(bpe.vocabulary[piece], JsonAs<int32_t>(id, "an id in vocab"));
   }
-  return ReadMerges(model, bpe);
+  ABSL_ASSIGN_OR_RETURN(const std::string type, Member<std::string>(model, "type", ""));
+  return type == kScoredBpe ? DeriveMerges(model, bpe) : ReadMerges(model, bpe);
 }
 
 }  // namespace

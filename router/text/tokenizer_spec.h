@@ -75,6 +75,9 @@ struct BpeSpec {
   absl::flat_hash_map<std::string, int32_t> vocabulary;
   // Pairs of pieces; the first is merged first.
   std::vector<std::pair<std::string, std::string>> merges;
+  // Empty, or a rank for each merge in place of its index. Among equals, the leftmost pair is
+  // first.
+  std::vector<uint32_t> merge_ranks;
   // Stands for a character that has no piece. Without it, such a character is dropped.
   std::optional<std::string> unk_token;
   // One unk_token for a whole run of such characters.

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "worker/checkpoint/files.h"
+#include "worker/checkpoint/gguf/model_config.h"
 
 namespace baton {
 
@@ -78,6 +79,10 @@ std::vector<const Json*> Config::Items(std::string_view key) const {
 }
 
 absl::StatusOr<Config> ReadModelConfig(const std::filesystem::path& model) {
+  if (IsGgufPath(model)) {
+    ABSL_ASSIGN_OR_RETURN(const GgufModel gguf, GgufModel::Open(model));
+    return MakeGgufConfig(gguf);
+  }
   ABSL_RETURN_IF_ERROR(RequireFolder(model));
   return Config::Read(model / "config.json");
 }

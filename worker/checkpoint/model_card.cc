@@ -1,6 +1,7 @@
 #include "worker/checkpoint/model_card.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 #include <optional>
@@ -13,6 +14,8 @@
 #include "absl/strings/str_replace.h"
 #include "worker/checkpoint/config.h"
 #include "worker/checkpoint/files.h"
+#include "worker/checkpoint/gguf/model.h"
+#include "worker/checkpoint/gguf/text_files.h"
 
 namespace baton {
 namespace {
@@ -48,8 +51,8 @@ absl::StatusOr<std::string> ReadChatTemplate(const std::filesystem::path& folder
   return json.Get<std::string>("chat_template", "");
 }
 
-absl::StatusOr<v1::TextAssets> ReadAssets(const std::filesystem::path& folder,
-                                          const std::string& chat_template) {
+absl::StatusOr<v1::TextAssets> ReadFolderAssets(const std::filesystem::path& folder,
+                                                const std::string& chat_template) {
   ABSL_RETURN_IF_ERROR(RequireFolder(folder));
   v1::TextAssets assets;
   ABSL_ASSIGN_OR_RETURN(*assets.mutable_tokenizer_json(), ReadTokenizer(folder));
@@ -96,7 +99,7 @@ absl::StatusOr<v1::SamplingParams> ReadDefaultSampling(const Config& generation)
   for (const FloatField& field : kFloatFields) {
     if (!generation.Has(field.key)) continue;
     ABSL_ASSIGN_OR_RETURN(const double value, generation.Get<double>(field.key));
-    if (value < field.min || value > field.max) {
+    if (std::isnan(value) || value < field.min || value > field.max) {
       return generation.Invalid(field.key, absl::StrCat("must be ", field.range, ", not ", value));
     }
     (params.*field.set)(static_cast<float>(value));
@@ -114,26 +117,46 @@ absl::StatusOr<v1::SamplingParams> ReadDefaultSampling(const Config& generation)
   return params;
 }
 
-}  // namespace
-
-absl::StatusOr<v1::TextAssets> ReadTextAssets(const std::filesystem::path& folder) {
-  return ReadAssets(folder, "");
+absl::Status AddGeneration(const Config& generation, v1::ModelCard& card) {
+  ABSL_ASSIGN_OR_RETURN(*card.mutable_default_sampling(), ReadDefaultSampling(generation));
+  return AddEosTokens(generation, card);
 }
 
-absl::StatusOr<v1::ModelCard> ReadModelCard(const std::filesystem::path& folder,
+absl::Status AddFolder(const std::filesystem::path& folder, const std::string& chat_template,
+                       v1::ModelCard& card) {
+  ABSL_ASSIGN_OR_RETURN(*card.mutable_text(), ReadFolderAssets(folder, chat_template));
+  ABSL_ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
+  ABSL_ASSIGN_OR_RETURN(const Config generation,
+                        Config::ReadOptional(folder / "generation_config.json"));
+  ABSL_RETURN_IF_ERROR(AddGeneration(generation, card));
+  return AddEosTokens(config, card);
+}
+
+absl::Status AddGguf(const std::filesystem::path& path, const std::string& chat_template,
+                     v1::ModelCard& card) {
+  ABSL_ASSIGN_OR_RETURN(const GgufFile file, OpenGgufMetadata(path));
+  ABSL_ASSIGN_OR_RETURN(*card.mutable_text(), MakeGgufTextAssets(file));
+  card.mutable_text()->set_chat_template(chat_template);
+  ABSL_ASSIGN_OR_RETURN(const Config generation, MakeGgufGenerationConfig(file));
+  return AddGeneration(generation, card);
+}
+
+}  // namespace
+
+absl::StatusOr<v1::TextAssets> ReadTextAssets(const std::filesystem::path& model) {
+  if (!IsGgufPath(model)) return ReadFolderAssets(model, "");
+  ABSL_ASSIGN_OR_RETURN(const GgufFile file, OpenGgufMetadata(model));
+  return MakeGgufTextAssets(file);
+}
+
+absl::StatusOr<v1::ModelCard> ReadModelCard(const std::filesystem::path& model,
                                             const ModelCardOverrides& overrides) {
   v1::ModelCard card;
   card.set_name(overrides.name);
   card.set_max_model_len(overrides.max_model_len);
   card.set_vocab_size(overrides.vocab_size);
-  ABSL_ASSIGN_OR_RETURN(*card.mutable_text(), ReadAssets(folder, overrides.chat_template));
-
-  ABSL_ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
-  ABSL_ASSIGN_OR_RETURN(const Config generation,
-                        Config::ReadOptional(folder / "generation_config.json"));
-  ABSL_RETURN_IF_ERROR(AddEosTokens(generation, card));
-  ABSL_RETURN_IF_ERROR(AddEosTokens(config, card));
-  ABSL_ASSIGN_OR_RETURN(*card.mutable_default_sampling(), ReadDefaultSampling(generation));
+  ABSL_RETURN_IF_ERROR(IsGgufPath(model) ? AddGguf(model, overrides.chat_template, card)
+                                         : AddFolder(model, overrides.chat_template, card));
   return card;
 }
 

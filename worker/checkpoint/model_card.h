@@ -1,5 +1,5 @@
-// What a router must know about a model, read from its folder without touching the weights.
-// Safe from any thread.
+// What a router must know about a model, read from its folder or GGUF file without touching the
+// weights. Safe from any thread.
 #pragma once
 
 #include <filesystem>
@@ -10,7 +10,7 @@
 
 namespace baton {
 
-// What the operator and the worker decide, rather than the folder.
+// What the operator and the worker decide, rather than the files.
 struct ModelCardOverrides {
   std::string name;
   // The context that the worker serves, after --max-model-len and the size of its cache.
@@ -21,11 +21,11 @@ struct ModelCardOverrides {
   int vocab_size = 0;
 };
 
-// The tokenizer's files and the chat template. Needs no config.json, and no file at all.
-absl::StatusOr<v1::TextAssets> ReadTextAssets(const std::filesystem::path& folder);
+// The tokenizer's files and the chat template. A folder needs no file at all.
+absl::StatusOr<v1::TextAssets> ReadTextAssets(const std::filesystem::path& model);
 
-// The whole card. Needs config.json.
-absl::StatusOr<v1::ModelCard> ReadModelCard(const std::filesystem::path& folder,
+// The whole card. A folder needs config.json.
+absl::StatusOr<v1::ModelCard> ReadModelCard(const std::filesystem::path& model,
                                             const ModelCardOverrides& overrides);
 
 }  // namespace baton
