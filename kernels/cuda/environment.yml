@@ -5,7 +5,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - cuda-version>=12.8,<13.1
+  - cuda-version>=12.9,<13.1
   - cuda-nvcc
   - libcublas-dev
   - nccl

@@ -1,2 +1,3 @@
-baton_test_tool(kernel_bench kernel_bench.cc DEPS baton_model)
+baton_test_tool(collective_bench collective_bench.cc DEPS baton_kernels_cpu baton_model)
+baton_test_tool(kernel_bench kernel_bench.cc DEPS baton_kernels_cpu baton_model)
 baton_test_tool(placement_bench placement_bench.cc DEPS baton_bench baton_dispatch baton_scheduler)

@@ -1,6 +1,4 @@
-// Times the CUDA back end's ops, and whole forward passes, at the shape of one model.
-//
-//   kernel_bench MODEL_FOLDER [--deterministic] [attention] [linear] [sample] [decode] [prefill]
+// Times a back end's ops, and whole forward passes, at the shape of one model; see kUsage.
 //
 // Weights, activations and KV are random. Each figure is the median of several graph replays.
 #include <algorithm>
@@ -12,16 +10,36 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/log/check.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda_loader.h"
 #include "kernels/float16.h"
+#include "kernels/formats/small_float.h"
 #include "worker/model/decoder.h"
 
 namespace baton {
 namespace {
+
+constexpr char kUsage[] = R"(usage: kernel_bench MODEL_FOLDER [FLAG...] SECTION...
+sections:
+  attention, sample   that op
+  linear              each of a layer's four matrix products
+  gemms               those of all layers, in one graph
+  decode, prefill     whole steps
+flags:
+  --rows N,N,...             the tokens of linear and gemms, and the sequences of decode
+  --quantization NAME        the weights' encoding
+  --kv-cache-dtype fp8
+  --tensor-parallel-size N   rank 0's share of the work, with the collective left out
+  --deterministic
+  --device cpu)";
 
 constexpr int kMaxTokens = 8192;
 constexpr int kMaxSeqs = 256;
@@ -41,15 +59,86 @@ struct Sequences {
   int seq_len;
 };
 
+struct Options {
+  std::string model;
+  std::vector<std::string> sections;
+  std::vector<int> rows;  // Empty is each section's own.
+  std::string quantization;
+  bool fp8_kv_cache = false;
+  int tensor_parallel_size = 1;
+  bool deterministic = false;
+  bool on_cpu = false;
+};
+
+int ParseCount(std::string_view text) {
+  int count = 0;
+  QCHECK(absl::SimpleAtoi(text, &count) && count > 0 && count <= kMaxTokens)
+      << text << " is not a number from 1 to " << kMaxTokens;
+  return count;
+}
+
+Options ParseOptions(const std::vector<std::string>& words) {
+  QCHECK_GE(words.size(), 2U) << kUsage;
+  Options options = {.model = words[0]};
+  for (size_t i = 1; i < words.size(); ++i) {
+    const std::string& word = words[i];
+    if (!word.starts_with("--")) {
+      options.sections.push_back(word);
+      continue;
+    }
+    if (word == "--deterministic") {
+      options.deterministic = true;
+      continue;
+    }
+    QCHECK_LT(++i, words.size()) << word << " needs a value";
+    const std::string& value = words[i];
+    if (word == "--rows") {
+      for (const std::string_view count : absl::StrSplit(value, ',')) {
+        options.rows.push_back(ParseCount(count));
+      }
+    } else if (word == "--quantization") {
+      options.quantization = value;
+    } else if (word == "--kv-cache-dtype" && value == "fp8") {
+      options.fp8_kv_cache = true;
+    } else if (word == "--tensor-parallel-size") {
+      options.tensor_parallel_size = ParseCount(value);
+    } else {
+      QCHECK(word == "--device" && value == "cpu") << kUsage;
+      options.on_cpu = true;
+    }
+  }
+  return options;
+}
+
+// Leaves the other ranks out, so that one rank's own work can be timed on one device.
+class NoCollective final : public Collective {
+ public:
+  std::string id() const override { return ""; }
+  absl::Status Join(std::chrono::milliseconds /*timeout*/) override { return absl::OkStatus(); }
+  void AllReduce(const Matrix& /*matrix*/) override {}
+  void AllGather(const AllGatherArgs& /*args*/) override {}
+  void Abort() override {}
+  absl::Status status() const override { return absl::OkStatus(); }
+};
+
 class Bench {
  public:
-  Bench(ModelSpec spec, bool batch_invariant)
-      : spec_(std::move(spec)), backend_(OrDie(CreateCudaBackend(0))) {
-    QCHECK_OK(backend_->Prepare({kDType, spec_.num_heads, spec_.num_kv_heads, spec_.head_dim,
-                                 kMaxTokens, kMaxSeqs, batch_invariant}));
-    cache_ = {nullptr, kDType, kCacheBlocks, spec_.num_kv_heads, spec_.head_dim};
-    cache_.data = Normal(kCacheBlocks, static_cast<int>(cache_.block_elements())).data;
-    absl::PrintF("%s\n", backend_->device().name);
+  explicit Bench(const Options& options)
+      : rows_(options.rows),
+        whole_spec_(OrDie(ReadModelSpec(options.model))),
+        shard_(OrDie(PlanShard(whole_spec_, 0, options.tensor_parallel_size))),
+        spec_(LocalSpec(whole_spec_, shard_)),
+        checkpoint_(OrDie(OpenCheckpoint(options.model, {true, options.quantization, kDType}))),
+        backend_(options.on_cpu ? CreateCpuBackend(0) : OrDie(CreateCudaBackend(0))) {
+    QCHECK_OK(
+        backend_->Prepare({kDType, spec_.num_heads, spec_.num_kv_heads, spec_.head_dim, kMaxTokens,
+                           kMaxSeqs, options.deterministic, options.fp8_kv_cache}));
+    cache_ = {nullptr, backend_->kv_dtype(), kCacheBlocks, spec_.num_kv_heads, spec_.head_dim};
+    cache_.data =
+        Normal(kCacheBlocks, static_cast<int>(cache_.block_elements()), cache_.dtype).data;
+    absl::PrintF("%s; %s weights, %s KV, rank 0 of %d\n", backend_->device().name,
+                 options.quantization.empty() ? NameOf(kDType) : options.quantization,
+                 NameOf(cache_.dtype), shard_.size);
   }
 
   ~Bench() { backend_->Synchronize(); }
@@ -69,7 +158,7 @@ class Bench {
     for (const Sequences s :
          {Sequences{1, 1, 1024}, {1, 1, 131072}, {32, 1, 1024}, {128, 1, 2048}, {256, 1, 1500}}) {
       const double seconds = time(s);
-      const double bytes = 2.0 * s.count * s.seq_len * spec_.kv_size() * SizeOf(kDType);
+      const double bytes = 2.0 * s.count * s.seq_len * spec_.kv_size() * SizeOf(cache_.dtype);
       absl::PrintF("decode attention %d x %d: %.1f us, %.0f GB/s\n", s.count, s.seq_len,
                    seconds * 1e6, bytes / seconds / 1e9);
     }
@@ -83,10 +172,44 @@ class Bench {
 
   void Linear() {
     const int hidden = spec_.hidden_size;
-    TimeLinear("qkv", spec_.qkv_size(), hidden, Activation::kNone);
-    TimeLinear("output", hidden, spec_.query_size(), Activation::kNone);
-    TimeLinear("up", spec_.up_size(), hidden, spec_.activation);
-    TimeLinear("down", hidden, spec_.intermediate_size, Activation::kNone);
+    TimeLinear("qkv_proj", spec_.qkv_size(), hidden, Activation::kNone);
+    TimeLinear("o_proj", hidden, spec_.query_size(), Activation::kNone);
+    TimeLinear("up_proj", spec_.up_size(), hidden, spec_.activation);
+    TimeLinear("down_proj", hidden, spec_.intermediate_size, Activation::kNone);
+  }
+
+  // Each product prepares its own input, which in a step the op before it may have done.
+  void Gemms() {
+    ModelSpec layers_only = whole_spec_;
+    layers_only.vocab_size = shard_.size;
+    const Shard shard = OrDie(PlanShard(layers_only, 0, shard_.size));
+    const ModelWeights weights = OrDie(LoadWeights(layers_only, *checkpoint_, *backend_, shard));
+    const Matrix normed = Normal(kMaxTokens, spec_.hidden_size);
+    const Matrix qkv = Normal(kMaxTokens, spec_.qkv_size());
+    const Matrix attended = Normal(kMaxTokens, spec_.query_size());
+    const Matrix up = Normal(kMaxTokens, spec_.up_size());
+    const Matrix activated = Normal(kMaxTokens, spec_.intermediate_size);
+    const Matrix delta = Normal(kMaxTokens, spec_.hidden_size);
+    const double num_weights =
+        static_cast<double>(spec_.num_layers()) * spec_.hidden_size *
+        (spec_.qkv_size() + spec_.query_size() + spec_.up_size() + spec_.intermediate_size);
+    for (const int rows : RowsOr({1, 16, 32, 256, kMaxTokens})) {
+      const double seconds = Seconds(1, [&](int) {
+        for (const LayerWeights& layer : weights.layers) {
+          backend_->Linear({qkv.Top(rows), normed.Top(rows), layer.qkv.weight});
+          backend_->Linear({delta.Top(rows), attended.Top(rows), layer.attention_output.weight});
+          backend_->Linear({activated.Top(rows), normed.Top(rows), layer.up.weight, nullptr,
+                            spec_.activation, spec_.gated(), up.data, layer.down.weight});
+          backend_->Linear({.out = delta.Top(rows),
+                            .in = activated.Top(rows),
+                            .weight = layer.down.weight,
+                            .in_is_prepared = true});
+        }
+      });
+      absl::PrintF("all layers' GEMMs, %d rows: %.3f ms, %.0f GB/s, %.0f TFLOP/s\n", rows,
+                   seconds * 1e3, weights.size_bytes / seconds / 1e9,
+                   2 * num_weights * rows / seconds / 1e12);
+    }
   }
 
   void Sample() {
@@ -110,7 +233,8 @@ class Bench {
   }
 
   void Decode() {
-    for (const int count : {1, 4, 8, 16, 32, 128, 256}) {
+    for (const int count : RowsOr({1, 4, 8, 16, 32, 128, 256})) {
+      if (count > kMaxSeqs) continue;
       absl::PrintF("decode step %d x 1024: %.3f ms\n", count, Forward({{count, 1, 1024}}) * 1e3);
     }
   }
@@ -124,6 +248,10 @@ class Bench {
   }
 
  private:
+  std::vector<int> RowsOr(const std::vector<int>& usual) const {
+    return rows_.empty() ? usual : rows_;
+  }
+
   void* Allocate(size_t bytes) {
     return buffers_.emplace_back(OrDie(backend_->Allocate(bytes))).get();
   }
@@ -136,12 +264,20 @@ class Bench {
     return static_cast<T*>(device);
   }
 
+  Matrix Normal(int rows, int cols) { return Normal(rows, cols, backend_->activation_dtype()); }
+
   // Standard normal values. Zeros would flatter a GPU, which draws less power on them.
-  Matrix Normal(int rows, int cols, DType dtype = kDType) {
+  Matrix Normal(int rows, int cols, DType dtype) {
     constexpr int kPatternSize = 1 << 20;
     std::vector<char> pattern(kPatternSize * SizeOf(dtype));
     std::normal_distribution<float> normal;
-    for (int i = 0; i < kPatternSize; ++i) StoreElement(pattern.data(), dtype, i, normal(random_));
+    for (int i = 0; i < kPatternSize; ++i) {
+      if (dtype == DType::kFp8) {
+        pattern[i] = static_cast<char>(FloatToE4M3(normal(random_)));
+      } else {
+        StoreElement(pattern.data(), dtype, i, normal(random_));
+      }
+    }
     Matrix matrix = {nullptr, dtype, rows, cols};
     matrix.data = Allocate(matrix.size_bytes());
     for (size_t offset = 0; offset < matrix.size_bytes(); offset += pattern.size()) {
@@ -213,14 +349,15 @@ class Bench {
   void TimeLinear(const char* name, int rows, int cols, Activation activation) {
     const bool gated = activation != Activation::kNone && spec_.gated();
     std::vector<LoadedWeight> weights(8);
-    for (LoadedWeight& weight : weights) {
-      weight =
-          OrDie(backend_->LoadWeight({{{.rows = rows, .random_seed = random_()}}, cols, gated}));
+    for (size_t layer = 0; layer < weights.size(); ++layer) {
+      const WeightPart part =
+          OrDie(checkpoint_->GetMatrix(absl::StrCat(layer, ".", name), {rows, cols}));
+      weights[layer] = OrDie(backend_->LoadWeight({{part}, cols, gated}));
     }
     const Matrix in = Normal(kMaxTokens, cols);
     const Matrix out = Normal(kMaxTokens, gated ? rows / 2 : rows);
-    void* scratch = Allocate(Matrix{nullptr, kDType, kMaxTokens, rows}.size_bytes());
-    for (const int tokens : {1, 16, 32, 256, kMaxTokens}) {
+    void* scratch = Allocate(Matrix{nullptr, in.dtype, kMaxTokens, rows}.size_bytes());
+    for (const int tokens : RowsOr({1, 16, 32, 256, kMaxTokens})) {
       const double seconds = Seconds(static_cast<int>(weights.size()), [&](int call) {
         backend_->Linear({out.Top(tokens), in.Top(tokens), weights[call].weight, nullptr,
                           activation, gated, scratch});
@@ -231,12 +368,16 @@ class Bench {
     }
   }
 
+  void LoadDecoder() {
+    decoder_ = OrDie(Decoder::Load(whole_spec_, *checkpoint_, *backend_,
+                                   {kMaxTokens, kMaxSeqs, kMaxTokens}, shard_,
+                                   shard_.size > 1 ? &no_collective_ : nullptr));
+    absl::PrintF("weights held: %.3f GB\n", decoder_->weight_bytes() / 1e9);
+  }
+
   // Every layer uses the same cache, which the weights push out of L2 in between.
   double Forward(const std::vector<Sequences>& groups) {
-    if (decoder_ == nullptr) {
-      decoder_ =
-          OrDie(Decoder::Load(spec_, nullptr, *backend_, {kMaxTokens, kMaxSeqs, kMaxTokens}));
-    }
+    if (decoder_ == nullptr) LoadDecoder();
     const Batch batch = MakeBatch(groups);
     std::vector<int32_t> counting(kMaxTokens);
     std::iota(counting.begin(), counting.end(), 0);
@@ -247,7 +388,12 @@ class Bench {
     });
   }
 
-  ModelSpec spec_;
+  const std::vector<int> rows_;
+  const ModelSpec whole_spec_;
+  const Shard shard_;
+  const ModelSpec spec_;  // The shard's.
+  const std::unique_ptr<Checkpoint> checkpoint_;
+  NoCollective no_collective_;
   std::unique_ptr<Backend> backend_;
   std::vector<Buffer> buffers_;
   std::unique_ptr<Decoder> decoder_;
@@ -260,18 +406,14 @@ class Bench {
 
 int main(int argc, char** argv) {
   using baton::Bench;
-  const std::map<std::string, void (Bench::*)()> sections = {{"attention", &Bench::Attention},
-                                                             {"linear", &Bench::Linear},
-                                                             {"sample", &Bench::Sample},
-                                                             {"decode", &Bench::Decode},
-                                                             {"prefill", &Bench::Prefill}};
-  QCHECK_GE(argc, 3) << "usage: kernel_bench MODEL_FOLDER SECTION...";
-  setvbuf(stdout, nullptr, _IOLBF, 0);
-  const bool deterministic = std::string(argv[2]) == "--deterministic";
-  Bench bench(baton::OrDie(baton::ReadModelSpec(argv[1])), deterministic);
-  for (int i = deterministic ? 3 : 2; i < argc; ++i) {
-    const auto section = sections.find(argv[i]);
-    QCHECK(section != sections.end()) << "there is no section called " << argv[i];
-    (bench.*section->second)();
+  const std::map<std::string, void (Bench::*)()> sections = {
+      {"attention", &Bench::Attention}, {"linear", &Bench::Linear}, {"gemms", &Bench::Gemms},
+      {"sample", &Bench::Sample},       {"decode", &Bench::Decode}, {"prefill", &Bench::Prefill}};
+  const baton::Options options = baton::ParseOptions({argv + 1, argv + argc});
+  for (const std::string& name : options.sections) {
+    QCHECK(sections.contains(name)) << "there is no section called " << name;
   }
+  setvbuf(stdout, nullptr, _IOLBF, 0);
+  Bench bench(options);
+  for (const std::string& name : options.sections) (bench.*sections.at(name))();
 }

@@ -49,12 +49,6 @@ class Decoder {
                                                        const DecoderLimits& limits,
                                                        const Shard& shard, Collective* collective);
 
-  // For callers that have not moved to OpenCheckpoint.
-  static absl::StatusOr<std::unique_ptr<Decoder>> Load(const ModelSpec& spec,
-                                                       const Checkpoint* checkpoint,
-                                                       Backend& backend,
-                                                       const DecoderLimits& limits);
-
   // Enqueues one step and nothing else, so it can be captured as a graph. Token t of the batch is
   // token_table[token_indices[t]]; its keys and values go into `caches`, one for each layer.
   // Returns float logits, [num_logit_rows, vocab_size], of the tokens that `logit_rows` lists. They

@@ -71,14 +71,4 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& model) {
   return spec;
 }
 
-size_t EstimateWeightBytes(const ModelSpec& spec, DType dtype) {
-  // Every matrix has hidden_size on one side, so this adds up the other sides.
-  const size_t per_layer =
-      spec.qkv_size() + spec.query_size() + spec.up_size() + spec.intermediate_size;
-  size_t rows = per_layer * spec.layers.size();
-  rows += spec.tied_embeddings ? spec.vocab_size : 2 * spec.vocab_size;
-  if (!spec.names.position_embedding.empty()) rows += spec.max_context;
-  return rows * spec.hidden_size * SizeOf(dtype);
-}
-
 }  // namespace baton

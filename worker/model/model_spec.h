@@ -2,7 +2,6 @@
 // tensors. Plain data; safe from any thread.
 #pragma once
 
-#include <cstddef>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -88,8 +87,5 @@ struct ModelSpec {
 // Reads a folder's config.json, or a GGUF file's metadata. Refuses, by name, whatever the decoder
 // would not compute exactly as transformers does.
 absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& model);
-
-// The bytes that the weights take as `dtype`, leaving out the norms and biases.
-size_t EstimateWeightBytes(const ModelSpec& spec, DType dtype);
 
 }  // namespace baton

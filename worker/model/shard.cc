@@ -134,12 +134,4 @@ ModelSpec LocalSpec(const ModelSpec& spec, const Shard& shard) {
   return local;
 }
 
-double WeightShare(const ModelSpec& spec, const Shard& shard) {
-  ModelSpec held = LocalSpec(spec, shard);
-  held.vocab_size = shard.vocabulary.count;
-  if (shard.rank != 0) held.names.position_embedding.clear();
-  return static_cast<double>(EstimateWeightBytes(held, spec.dtype)) /
-         static_cast<double>(EstimateWeightBytes(spec, spec.dtype));
-}
-
 }  // namespace baton

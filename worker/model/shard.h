@@ -36,7 +36,4 @@ absl::StatusOr<Shard> PlanShard(const ModelSpec& spec, int rank, int size);
 // and feed-forward columns. vocab_size stays whole, because every rank samples from all the logits.
 ModelSpec LocalSpec(const ModelSpec& spec, const Shard& shard);
 
-// The part of the whole model's weights that the shard holds, above 0 and at most 1.
-double WeightShare(const ModelSpec& spec, const Shard& shard);
-
 }  // namespace baton

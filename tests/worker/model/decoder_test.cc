@@ -1,7 +1,9 @@
-// What the decoder computes is checked against transformers in tests/e2e/parity_test.py. These
-// tests cover loading, and what the decoder asks of a back end.
+// What the decoder computes is checked against transformers in tests/e2e/parity_test.py, and
+// across ranks in sharded_parity_test.py. These tests cover loading, and what the decoder asks of a
+// back end.
 #include "worker/model/decoder.h"
 
+#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
@@ -77,25 +79,51 @@ class RecordingBackend final : public Backend {
   size_t max_allocation = SIZE_MAX;
 };
 
+// Notes its ops among a back end's calls.
+class RecordingCollective final : public Collective {
+ public:
+  explicit RecordingCollective(std::string& calls) : calls_(calls) {}
+
+  std::string id() const override { return ""; }
+  absl::Status Join(std::chrono::milliseconds /*timeout*/) override { return absl::OkStatus(); }
+  void AllReduce(const Matrix&) override { calls_ += "AllReduce "; }
+  void AllGather(const AllGatherArgs&) override { calls_ += "AllGather "; }
+  void Abort() override {}
+  absl::Status status() const override { return absl::OkStatus(); }
+
+ private:
+  std::string& calls_;
+};
+
 class DecoderTest : public testing::Test {
  protected:
   DecoderTest() {
     dir_.Write("config.json", R"({"model_type": "llama", "vocab_size": 32, "hidden_size": 64,
         "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1})");
     spec_ = ReadModelSpec(dir_.path()).value();
+    dummy_ = OpenCheckpoint(dir_.path(), {.dummy = true}).value();
   }
 
   // Loads tensors_ into recorder_.
   absl::Status Load() {
     dir_.Write("model.safetensors", SafetensorsFile(tensors_));
-    ABSL_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(dir_.path()));
+    ABSL_ASSIGN_OR_RETURN(const auto checkpoint, OpenCheckpoint(dir_.path(), {}));
     recorder_.matrix_bytes = 0;
-    return Decoder::Load(spec_, &checkpoint, recorder_, kLimits).status();
+    return Decoder::Load(spec_, *checkpoint, recorder_, kLimits).status();
+  }
+
+  // Loads one rank's part of dummy_ into recorder_.
+  std::unique_ptr<Decoder> LoadRank(int rank, int size) {
+    recorder_.matrix_bytes = 0;
+    const Shard shard = PlanShard(spec_, rank, size).value();
+    return Decoder::Load(spec_, *dummy_, recorder_, kLimits, shard, &collective_).value();
   }
 
   TempDir dir_;
   ModelSpec spec_;
+  std::unique_ptr<Checkpoint> dummy_;
   RecordingBackend recorder_;
+  RecordingCollective collective_{recorder_.calls};
   std::vector<TestTensor> tensors_ = {
       {"model.embed_tokens.weight", {kVocab, kHidden}},
       {"model.layers.0.input_layernorm.weight", {kHidden}},
@@ -132,12 +160,12 @@ TEST_F(DecoderTest, ABiasThatTheConfigPromisesMustBeThere) {
 }
 
 TEST_F(DecoderTest, TiedEmbeddingsAreHeldOnceUnlessTheCopiesDiffer) {
-  const size_t untied_bytes = EstimateWeightBytes(spec_, DType::kBF16);
+  const size_t untied_bytes = 2 * kHidden * (2 * kVocab + 4 * kHidden + 3 * 128);
   ASSERT_THAT(Load(), IsOk());
   EXPECT_EQ(recorder_.matrix_bytes, untied_bytes);
 
   spec_.tied_embeddings = true;
-  const size_t tied_bytes = EstimateWeightBytes(spec_, DType::kBF16);
+  const size_t tied_bytes = untied_bytes - 2 * kHidden * kVocab;
   ASSERT_THAT(Load(), IsOk());
   EXPECT_EQ(recorder_.matrix_bytes, tied_bytes);
 
@@ -159,7 +187,7 @@ TEST_F(DecoderTest, RefusesWhatCannotBeLoaded) {
 
 TEST_F(DecoderTest, AStepOnlyEnqueuesOps) {
   spec_.layers.resize(2);
-  const auto decoder = Decoder::Load(spec_, nullptr, recorder_, kLimits).value();
+  const auto decoder = Decoder::Load(spec_, *dummy_, recorder_, kLimits).value();
   const std::vector<KvCache> caches(2);
   const std::string_view layer = "AddNorm Linear RopeStore Attention Linear AddNorm Linear Linear ";
   const std::string body = absl::StrCat("PlanAttention Embed ", layer, layer);
@@ -174,13 +202,70 @@ TEST_F(DecoderTest, AStepOnlyEnqueuesOps) {
   }
 }
 
+TEST_F(DecoderTest, ARankSumsTwiceALayerAndGathersTheLogits) {
+  spec_.layers.resize(2);
+  const std::vector<KvCache> caches(2);
+  // The model has one head, which rank 1 only repeats.
+  for (const int rank : {0, 1}) {
+    const std::unique_ptr<Decoder> decoder = LoadRank(rank, 2);
+    const std::string layer =
+        absl::StrCat("AddNorm Linear RopeStore ", rank == 0 ? "Attention Linear" : "Zero",
+                     " AllReduce AddNorm Linear Linear AllReduce ");
+    recorder_.calls.clear();
+    const Matrix logits = decoder->Forward({.num_tokens = 3}, nullptr, nullptr, nullptr, 2, caches);
+    EXPECT_EQ(recorder_.calls, absl::StrCat("PlanAttention Embed AllReduce ", layer, layer,
+                                            "AddNorm Linear AllGather "));
+    EXPECT_EQ(logits.cols, kVocab);
+  }
+}
+
+TEST_F(DecoderTest, TheRanksOfLlama8BHoldEachWeightOnce) {
+  dir_.Write("config.json", R"({"model_type": "llama", "vocab_size": 128256,
+      "intermediate_size": 14336, "num_key_value_heads": 8})");
+  spec_ = ReadModelSpec(dir_.path()).value();
+  // The published count of parameters, less the norms.
+  const size_t whole_bytes = 2 * (8'030'261'248 - 65 * 4096);
+  for (const int size : {2, 3, 4, 8}) {
+    size_t total_bytes = 0;
+    for (int rank = 0; rank < size; ++rank) {
+      LoadRank(rank, size);
+      EXPECT_LE(recorder_.matrix_bytes, 1.05 * whole_bytes / size);
+      total_bytes += recorder_.matrix_bytes;
+
+      const Shard shard = PlanShard(spec_, rank, size).value();
+      EXPECT_EQ(ForecastWeightBytes(spec_, *dummy_, shard, DType::kBF16).value(),
+                recorder_.matrix_bytes + 65 * 4096 * sizeof(float));
+    }
+    EXPECT_EQ(total_bytes, whole_bytes) << "size " << size;
+  }
+}
+
+TEST_F(DecoderTest, TheForecastForGpt2IsItsPublishedSize) {
+  dir_.Write("config.json", R"({"model_type": "gpt2"})");
+  spec_ = ReadModelSpec(dir_.path()).value();
+  EXPECT_EQ(
+      ForecastWeightBytes(spec_, *dummy_, PlanShard(spec_, 0, 1).value(), DType::kF32).value(),
+      sizeof(float) * 124'439'808);
+}
+
+TEST_F(DecoderTest, QuantizedTiedEmbeddingsAreHeldOnce) {
+  dummy_ = OpenCheckpoint(dir_.path(), {.dummy = true, .quantization = "q8_0"}).value();
+  ASSERT_NE(dummy_->GetMatrix("lm_head", {kVocab, kHidden, false, true})->quantized, nullptr);
+  LoadRank(0, 2);
+  const size_t untied_bytes = recorder_.matrix_bytes;
+  spec_.tied_embeddings = true;
+  LoadRank(0, 2);
+  EXPECT_EQ(recorder_.matrix_bytes, untied_bytes - 2 * kHidden * kVocab / 2);
+}
+
 // The logits after `tokens` under random weights, on the CPU, whose device memory is the host's.
-std::vector<float> DummyLogits(const ModelSpec& spec, const std::vector<int32_t>& tokens) {
+std::vector<float> DummyLogits(const ModelSpec& spec, const Checkpoint& dummy,
+                               const std::vector<int32_t>& tokens) {
   const std::unique_ptr<Backend> backend = CreateCpuBackend(1);
   EXPECT_THAT(backend->Prepare({DType::kBF16, spec.num_heads, spec.num_kv_heads, spec.head_dim,
                                 kLimits.max_num_tokens, kLimits.max_num_seqs}),
               IsOk());
-  const auto decoder = Decoder::Load(spec, nullptr, *backend, kLimits).value();
+  const auto decoder = Decoder::Load(spec, dummy, *backend, kLimits).value();
   KvCache cache = {nullptr, backend->activation_dtype(), 1, spec.num_kv_heads, spec.head_dim};
   const Buffer cache_storage = backend->Allocate(cache.block_bytes()).value();
   cache.data = cache_storage.get();
@@ -205,9 +290,9 @@ std::vector<float> DummyLogits(const ModelSpec& spec, const std::vector<int32_t>
 }
 
 TEST_F(DecoderTest, RandomWeightsGiveRepeatableLogitsThatDependOnThePrompt) {
-  const std::vector<float> logits = DummyLogits(spec_, {1, 2, 3});
-  EXPECT_EQ(DummyLogits(spec_, {1, 2, 3}), logits);
-  EXPECT_THAT(DummyLogits(spec_, {9, 2, 3}), Not(Pointwise(FloatNear(1e-4), logits)));
+  const std::vector<float> logits = DummyLogits(spec_, *dummy_, {1, 2, 3});
+  EXPECT_EQ(DummyLogits(spec_, *dummy_, {1, 2, 3}), logits);
+  EXPECT_THAT(DummyLogits(spec_, *dummy_, {9, 2, 3}), Not(Pointwise(FloatNear(1e-4), logits)));
   // With gains of 1, each logit is a sum of kHidden weights times inputs whose mean square is 1.
   const float deviation = kRandomWeightStddev * std::sqrt(static_cast<float>(kHidden));
   EXPECT_THAT(logits, Each(FloatNear(0, 6 * deviation)));

@@ -89,23 +89,12 @@ TEST(ModelSpecTest, DecidesTheWindowPerLayer) {
   }
 }
 
-TEST(ModelSpecTest, EstimatesTheWeightsOfPublishedModels) {
-  // Llama 3.1 8B has 8,030,261,248 parameters, of which 65 norms have 4,096 each.
-  const ModelSpec llama =
-      Read("llama", R"("vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8)")
-          .value();
-  EXPECT_EQ(EstimateWeightBytes(llama, DType::kBF16), 2 * (8'030'261'248 - 65 * 4096));
-  // GPT-2 has 124,439,808, of which 121,344 are in norms and biases.
-  EXPECT_EQ(EstimateWeightBytes(Read("gpt2").value(), DType::kF32), 4 * (124'439'808 - 121'344));
-}
-
 TEST(ModelSpecTest, RefusesByName) {
   const std::pair<std::string_view, std::string_view> cases[] = {
       {R"("model_type": null)", "architectures is missing"},
       {R"("model_type": "bert")", R"(model_type "bert" is not supported; Baton serves GPT2LM)"},
       {R"("architectures": ["LlamaForTokenClassification"])", "LlamaForTokenClassification"},
       {R"("architectures": ["Qwen2ForCausalLM"])", R"("llama" does not go with Qwen2ForCausalLM)"},
-      {R"("quantization_config": {"quant_method": "awq"})", "quantization_config is not supported"},
       {R"("torch_dtype": "int8")", R"(torch_dtype "int8" is not supported)"},
       {R"("hidden_act": "mish")", R"(hidden_act "mish" is not supported)"},
       {R"("hidden_size": "4096")", "hidden_size must be an integer"},
