@@ -250,6 +250,21 @@ class TaskRunner {
     }
   }
 
+  // The head at `offset` of the cache: in place, or widened into row `spare` of the scratch.
+  HWY_INLINE const float* CachedHead(int64_t offset, int spare) const {
+    const KvCache& cache = args_.cache;
+    if (cache.dtype != DType::kFp8) return static_cast<const float*>(cache.data) + offset;
+    const uint8_t* codes = static_cast<const uint8_t*>(cache.data) + offset;
+    float* head = &scratch_.widened[spare * head_dim_];
+    int i = 0;
+    for (; i + kLanes <= head_dim_; i += kLanes) {
+      hn::StoreU(LoadE4M3(kFloats, codes + i), kFloats, head + i);
+    }
+    const hn::CappedTag<float, kHeadDimMultiple> narrow;
+    if (i < head_dim_) hn::StoreU(LoadE4M3(narrow, codes + i), narrow, head + i);
+    return head;
+  }
+
   // Attends to the positions start + [begin, end), and reads no other slot of the cache.
   void AttendToChunk(int start, int begin, int end, const Softmax& softmax) {
     const KvCache& cache = args_.cache;
@@ -259,9 +274,9 @@ class TaskRunner {
     for (int i = 0; i < kChunkTokens; ++i) {
       const int position = start + std::clamp(i, begin, end - 1);
       const int block = blocks[position / kBlockSize];
-      const float* slot = static_cast<const float*>(cache.data) + position % kBlockSize * head_dim_;
-      keys[i] = slot + cache.KeyOffset(block, task_.kv_head);
-      values[i] = slot + cache.ValueOffset(block, task_.kv_head);
+      const int64_t offset = position % kBlockSize * head_dim_;
+      keys[i] = CachedHead(cache.KeyOffset(block, task_.kv_head) + offset, 2 * i);
+      values[i] = CachedHead(cache.ValueOffset(block, task_.kv_head) + offset, 2 * i + 1);
     }
     TransposeKeys(keys, head_dim_, scratch_.keys.data());
 
@@ -329,6 +344,7 @@ HWY_EXPORT(MergePartials);
 
 AttentionScratch::AttentionScratch(int rows, int head_dim)
     : queries(rows * head_dim),
+      widened(2 * kChunkTokens * head_dim),
       keys(head_dim * kChunkTokens),
       segment(SoftmaxFloats(rows, head_dim)),
       total(SoftmaxFloats(rows, head_dim)) {

@@ -35,6 +35,7 @@ struct AttentionScratch {
   AttentionScratch(int rows, int head_dim);
 
   hwy::AlignedVector<float> queries;   // [rows][head_dim], scaled.
+  hwy::AlignedVector<float> widened;   // [kChunkTokens][2][head_dim], from an FP8 cache.
   hwy::AlignedVector<float> keys;      // [head_dim][kChunkTokens]
   std::vector<const float*> key_rows;  // The rows of `keys`.
   hwy::AlignedVector<float> segment;   // The softmax over one segment.

@@ -1,5 +1,6 @@
 #include "kernels/cpu/cpu_backend.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -13,8 +14,10 @@
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/linear.h"
 #include "kernels/cpu/panels.h"
+#include "kernels/cpu/quantized_panels.h"
 #include "kernels/cpu/rowwise.h"
 #include "kernels/cpu/sample.h"
+#include "kernels/cpu/shared_memory_collective.h"
 #include "kernels/cpu/stream.h"
 #include "kernels/cpu/targets.h"
 #include "kernels/cpu/thread_pool.h"
@@ -75,21 +78,27 @@ class CpuBackend final : public Backend {
                                                      shapes.num_kv_heads, " KV heads evenly"));
     }
     random_dtype_ = shapes.dtype;
+    kv_dtype_ = shapes.fp8_kv_cache ? DType::kFp8 : DType::kF32;
     attention_.emplace(shapes, pool_);
     return absl::OkStatus();
   }
 
   DType activation_dtype() const override { return DType::kF32; }
+  DType kv_dtype() const override { return kv_dtype_; }
 
   absl::StatusOr<Buffer> Allocate(size_t bytes) override { return cpu::MapMemory(bytes); }
   absl::StatusOr<Buffer> AllocateHost(size_t bytes) override { return cpu::MapMemory(bytes); }
 
   absl::StatusOr<LoadedWeight> LoadWeight(const WeightSource& source) override {
     stream_.Synchronize();
-    ABSL_ASSIGN_OR_RETURN(LoadedWeight loaded, cpu::PackWeight(source, random_dtype_, pool_));
-    if (source.cols > linear_workspace_cols_) {
-      ABSL_ASSIGN_OR_RETURN(linear_workspace_, Allocate(cpu::LinearWorkspaceBytes(source.cols)));
-      linear_workspace_cols_ = source.cols;
+    const bool quantized = std::ranges::any_of(
+        source.parts, [](const WeightPart& part) { return part.quantized != nullptr; });
+    const auto pack = quantized ? cpu::PackQuantizedWeight : cpu::PackWeight;
+    ABSL_ASSIGN_OR_RETURN(LoadedWeight loaded, pack(source, random_dtype_, pool_));
+    const size_t workspace_bytes = cpu::LinearWorkspaceBytes(loaded.weight);
+    if (workspace_bytes > linear_workspace_bytes_) {
+      ABSL_ASSIGN_OR_RETURN(linear_workspace_, Allocate(workspace_bytes));
+      linear_workspace_bytes_ = workspace_bytes;
     }
     return loaded;
   }
@@ -111,6 +120,10 @@ class CpuBackend final : public Backend {
   }
   std::unique_ptr<BlockCopier> CreateBlockCopier() override {
     return std::make_unique<CpuBlockCopier>();
+  }
+  absl::StatusOr<std::unique_ptr<Collective>> CreateCollective(
+      const CollectiveOptions& options) override {
+    return cpu::CreateSharedMemoryCollective(options, stream_);
   }
 
   std::unique_ptr<Event> CreateEvent() override { return stream_.CreateEvent(); }
@@ -149,10 +162,11 @@ class CpuBackend final : public Backend {
 
   cpu::ThreadPool pool_;
   DType random_dtype_ = DType::kBF16;
+  DType kv_dtype_ = DType::kF32;
   std::optional<cpu::PagedAttention> attention_;
   // Serves the widest weight loaded so far.
   Buffer linear_workspace_;
-  int linear_workspace_cols_ = 0;
+  size_t linear_workspace_bytes_ = 0;
   // Last, so that it finishes its ops before what they use is destroyed.
   cpu::Stream stream_;
 };

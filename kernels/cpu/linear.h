@@ -1,4 +1,5 @@
-// The Linear op over weights laid out as panels.h says. For the thread that leads `pool`.
+// The Linear op over weights laid out as panels.h says; it passes quantized ones on to
+// quantized_linear.h. For the thread that leads `pool`.
 //
 // Every output is one chain of multiply-adds over the input features in order. So on one
 // instruction set its bits depend neither on the other rows of the batch nor on the number of
@@ -12,8 +13,8 @@
 
 namespace baton::cpu {
 
-// The workspace that a weight with `cols` columns needs, for any number of input rows.
-size_t LinearWorkspaceBytes(int cols);
+// The workspace that `weight` needs, for any number of input rows.
+size_t LinearWorkspaceBytes(const Weight& weight);
 
 void Linear(const LinearArgs& args, float* workspace, ThreadPool& pool);
 

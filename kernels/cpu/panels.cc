@@ -32,11 +32,43 @@ void CopyToPanel(const char* from, int64_t from_stride, int count, char* to) {
   }
 }
 
-// Writes `count` columns of one row of the stacked parts, from `first_col` on, to `to`.
-void PackRow(const WeightSource& source, int row, int first_col, int count, DType dtype, char* to) {
-  const WeightPart* part = source.parts.data();
-  for (; row >= part->rows; ++part) row -= part->rows;
+void PackPanel(const WeightSource& source, const Weight& weight, int panel, char* storage) {
+  for (int col = 0; col < weight.cols; col += kPackCols) {
+    for (int index = 0; index < kPanelRows; ++index) {
+      const int row = WeightRowAt(weight, source.gated, panel, index);
+      if (row < 0) continue;
+      const int64_t offset = PanelRowOffset(weight, panel, index) + int64_t{col} * kPanelRows;
+      PackRow(source, row, col, std::min(kPackCols, weight.cols - col), weight.dtype,
+              storage + offset * SizeOf(weight.dtype));
+    }
+  }
+}
 
+}  // namespace
+
+absl::StatusOr<int> CountRows(const WeightSource& source) {
+  int rows = 0;
+  for (const WeightPart& part : source.parts) rows += part.rows;
+  if (rows <= 0 || source.cols <= 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a weight of ", rows, " by ", source.cols, " is empty"));
+  }
+  if (source.gated && rows % 2 != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a gated weight needs an even number of rows, not ", rows));
+  }
+  return rows;
+}
+
+PartRow FindRow(const WeightSource& source, int weight_row) {
+  const WeightPart* part = source.parts.data();
+  for (; weight_row >= part->rows; ++part) weight_row -= part->rows;
+  return {part, weight_row};
+}
+
+void PackRow(const WeightSource& source, int weight_row, int first_col, int count, DType dtype,
+             char* to) {
+  const auto [part, row] = FindRow(source, weight_row);
   if (part->data == nullptr) {
     const int64_t first = int64_t{row} * source.cols + first_col;
     for (int i = 0; i < count; ++i) {
@@ -57,35 +89,13 @@ void PackRow(const WeightSource& source, int row, int first_col, int count, DTyp
   }
 }
 
-void PackPanel(const WeightSource& source, const Weight& weight, int panel, char* storage) {
-  for (int col = 0; col < weight.cols; col += kPackCols) {
-    for (int index = 0; index < kPanelRows; ++index) {
-      const int row = WeightRowAt(weight, source.gated, panel, index);
-      if (row < 0) continue;
-      const int64_t offset = PanelRowOffset(weight, panel, index) + int64_t{col} * kPanelRows;
-      PackRow(source, row, col, std::min(kPackCols, weight.cols - col), weight.dtype,
-              storage + offset * SizeOf(weight.dtype));
-    }
-  }
-}
-
-}  // namespace
-
 absl::StatusOr<LoadedWeight> PackWeight(const WeightSource& source, DType random_dtype,
                                         ThreadPool& pool) {
-  Weight weight{.cols = source.cols};
+  ABSL_ASSIGN_OR_RETURN(const int rows, CountRows(source));
+  Weight weight{
+      .dtype = PlainType(source.parts.front(), random_dtype), .rows = rows, .cols = source.cols};
   for (const WeightPart& part : source.parts) {
-    const DType dtype = part.data == nullptr ? random_dtype : part.dtype;
-    weight.dtype = weight.rows == 0 || dtype == weight.dtype ? dtype : DType::kF32;
-    weight.rows += part.rows;
-  }
-  if (weight.rows <= 0 || weight.cols <= 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("a weight of ", weight.rows, " by ", weight.cols, " is empty"));
-  }
-  if (source.gated && weight.rows % 2 != 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("a gated weight needs an even number of rows, not ", weight.rows));
+    if (PlainType(part, random_dtype) != weight.dtype) weight.dtype = DType::kF32;
   }
 
   const size_t size_bytes = SizeOf(weight.dtype) * NumPanels(weight) * kPanelRows * weight.cols;

@@ -42,6 +42,25 @@ constexpr int64_t PanelRowOffset(const Weight& weight, int panel, int index) {
          (weight.dtype == DType::kBF16 ? interleaved : index);
 }
 
+// The rows of all the parts, unless no weight can have that many.
+absl::StatusOr<int> CountRows(const WeightSource& source);
+
+// A row of the stacked parts, as a row of one of them.
+struct PartRow {
+  const WeightPart* part;
+  int row;
+};
+
+PartRow FindRow(const WeightSource& source, int weight_row);
+
+inline DType PlainType(const WeightPart& part, DType random_dtype) {
+  return part.data == nullptr ? random_dtype : part.dtype;
+}
+
+// Writes `count` columns of a row of a plain part, from `first_col` on, kPanelRows elements apart.
+void PackRow(const WeightSource& source, int weight_row, int first_col, int count, DType dtype,
+             char* to);
+
 // Lays out `source` in the type of its parts, or in float if they differ, so no value is rounded.
 // Random parts count as `random_dtype`.
 absl::StatusOr<LoadedWeight> PackWeight(const WeightSource& source, DType random_dtype,

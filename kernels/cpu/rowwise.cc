@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/container/fixed_array.h"
 #include "absl/functional/function_ref.h"
 #include "kernels/cpu/panels.h"
+#include "kernels/cpu/quantized_linear.h"
 #include "kernels/cpu/targets.h"
+#include "kernels/formats/small_float.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/rowwise.cc"
@@ -79,6 +82,17 @@ void EncodeHead(const RopeStoreArgs& args, int token, const float* gain, float* 
   }
 }
 
+// `offset` is in elements of the cache.
+void StoreHead(const float* head, const KvCache& cache, int64_t offset) {
+  const int size = cache.head_dim;
+  if (cache.dtype == DType::kFp8) {
+    uint8_t* codes = static_cast<uint8_t*>(cache.data) + offset;
+    for (int i = 0; i < size; ++i) codes[i] = FloatToE4M3(head[i]);
+  } else {
+    std::copy_n(head, size, static_cast<float*>(cache.data) + offset);
+  }
+}
+
 void RopeStoreRow(const RopeStoreArgs& args, int token) {
   const KvCache& cache = args.cache;
   const int head_dim = cache.head_dim;
@@ -92,12 +106,13 @@ void RopeStoreRow(const RopeStoreArgs& args, int token) {
   const int block = slot / kBlockSize;
   const float* keys = queries + args.num_heads * head_dim;
   const float* values = keys + cache.num_kv_heads * head_dim;
-  float* slot_data = static_cast<float*>(cache.data) + slot % kBlockSize * head_dim;
+  const int64_t offset = slot % kBlockSize * head_dim;
+  absl::FixedArray<float, 256> key(head_dim);
   for (int head = 0; head < cache.num_kv_heads; ++head) {
-    float* key = slot_data + cache.KeyOffset(block, head);
-    std::copy_n(keys + head * head_dim, head_dim, key);
-    EncodeHead(args, token, args.key_gain, key);
-    std::copy_n(values + head * head_dim, head_dim, slot_data + cache.ValueOffset(block, head));
+    std::copy_n(keys + head * head_dim, head_dim, key.data());
+    EncodeHead(args, token, args.key_gain, key.data());
+    StoreHead(key.data(), cache, cache.KeyOffset(block, head) + offset);
+    StoreHead(values + head * head_dim, cache, cache.ValueOffset(block, head) + offset);
   }
 }
 
@@ -122,6 +137,11 @@ void ForEachRow(const Matrix& matrix, ThreadPool& pool, absl::FunctionRef<void(i
   });
 }
 
+void AddRow(const Weight& table, int row, float* out) {
+  if (table.layout != nullptr) return AddQuantizedRow(table, row, out);
+  AddWeightRow(table, row, out);
+}
+
 }  // namespace
 
 void Embed(const EmbedArgs& args, ThreadPool& pool) {
@@ -129,9 +149,9 @@ void Embed(const EmbedArgs& args, ThreadPool& pool) {
     float* out = RowOf(args.out, row);
     std::fill_n(out, args.out.cols, 0.0F);
     const int entry = args.token_table[args.token_indices[row]] - args.first_token;
-    if (entry >= 0 && entry < args.table.rows) AddWeightRow(args.table, entry, out);
+    if (entry >= 0 && entry < args.table.rows) AddRow(args.table, entry, out);
     if (args.position_table.data != nullptr) {
-      AddWeightRow(args.position_table, args.positions[row], out);
+      AddRow(args.position_table, args.positions[row], out);
     }
   });
 }

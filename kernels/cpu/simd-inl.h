@@ -7,6 +7,7 @@
 #define BATON_KERNELS_CPU_SIMD_INL_H_
 #endif
 
+#include <cstdint>
 #include <limits>
 
 #include "hwy/contrib/math/math-inl.h"
@@ -19,8 +20,11 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using FloatTag = hn::ScalableTag<float>;
 using Floats = hn::Vec<FloatTag>;
+using IntTag = hn::RebindToSigned<FloatTag>;
+using Ints = hn::Vec<IntTag>;
 
 inline constexpr FloatTag kFloats;
+inline constexpr IntTag kInts;
 inline constexpr int kLanes = hn::MaxLanes(kFloats);
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -41,6 +45,19 @@ HWY_INLINE void StoreUpTo(Floats values, float* to, int count) {
   } else {
     hn::StoreN(values, kFloats, to, count);
   }
+}
+
+// Widens E4M3 numbers exactly. Their fields, moved into a float16, make 2^-8 times their value,
+// subnormal or not.
+template <typename Tag>
+HWY_INLINE hn::Vec<Tag> LoadE4M3(Tag tag, const uint8_t* from) {
+  const hn::Rebind<int16_t, Tag> shorts;
+  const auto codes = hn::LoadU(hn::Rebind<int8_t, Tag>(), reinterpret_cast<const int8_t*>(from));
+  // The sign's copy would be the exponent's top bit.
+  const auto bits =
+      hn::AndNot(hn::Set(shorts, 0x4000), hn::ShiftLeft<7>(hn::PromoteTo(shorts, codes)));
+  return hn::Mul(hn::PromoteTo(tag, hn::BitCast(hn::Rebind<hwy::float16_t, Tag>(), bits)),
+                 hn::Set(tag, 256.0F));
 }
 
 // exp(x) for x <= 0. Results too small to matter beside exp(0) become zero, because arithmetic on

@@ -1,5 +1,5 @@
 // The instruction sets that the kernels are compiled for: AVX-512, AVX2 and the architecture's
-// baseline. The others would add compile time and nothing that float kernels use.
+// baseline. The others would add compile time and nothing that the kernels use.
 // Include this before any Highway header.
 #pragma once
 
