@@ -1,2 +1,2 @@
 # A library, and so optimised unlike the tests: the references do as much arithmetic as the kernels.
-baton_library(baton_kernel_support PCH base DEPS baton_kernels)
+baton_library(baton_kernel_support PCH base DEPS baton_formats baton_kernels)
