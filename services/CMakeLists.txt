@@ -1,3 +1,5 @@
+add_subdirectory(log)
+add_subdirectory(security)
 add_subdirectory(metrics)
 add_subdirectory(grpc)
 add_subdirectory(http)

@@ -31,12 +31,19 @@ constexpr double kLongestWaitSeconds = 60;
 
 double SecondsSince(Clock::time_point start) { return Seconds(Clock::now() - start).count(); }
 
-absl::StatusOr<v1::Model> FindModel(v1::Inference::Stub& stub, const LoadOptions& options) {
+struct Client {
+  Dialer dialer;
+  std::unique_ptr<v1::Inference::Stub> stub;
+};
+
+absl::StatusOr<v1::Model> FindModel(const Client& client, const LoadOptions& options) {
   grpc::ClientContext context;
+  client.dialer.Authorize(context);
   context.set_deadline(std::chrono::system_clock::now() + kListModelsTimeout);
   v1::ListModelsResponse reply;
-  ABSL_RETURN_IF_ERROR(FromGrpcStatus(stub.ListModels(&context, {}, &reply))).SetPrepend()
-      << "cannot list the models of " << options.target << ": ";
+  if (const grpc::Status status = client.stub->ListModels(&context, {}, &reply); !status.ok()) {
+    return client.dialer.ExplainFailure(options.target, status);
+  }
   std::vector<std::string> names;
   for (const v1::Model& model : reply.models()) {
     names.push_back(model.name());
@@ -74,8 +81,10 @@ v1::GenerateRequest MakeRequest(const LoadOptions& options, const v1::Model& mod
 // One GenerateStream call. It has one operation pending at a time, and is that operation's tag.
 class Call {
  public:
-  Call(v1::Inference::Stub& stub, grpc::CompletionQueue& queue, const v1::GenerateRequest& request)
-      : sent_(Clock::now()), reader_(stub.AsyncGenerateStream(&context_, request, &queue, this)) {
+  Call(const Client& client, grpc::CompletionQueue& queue, const v1::GenerateRequest& request)
+      : sent_(Clock::now()) {
+    client.dialer.Authorize(context_);
+    reader_ = client.stub->AsyncGenerateStream(&context_, request, &queue, this);
     record_.input_tokens = request.tokens().ids_size();
   }
 
@@ -119,7 +128,7 @@ class Call {
 };
 
 // Runs every request to its end, all on the calling thread.
-LoadReport Drive(v1::Inference::Stub& stub, const LoadOptions& options, const v1::Model& model,
+LoadReport Drive(const Client& client, const LoadOptions& options, const v1::Model& model,
                  std::span<const PlannedRequest> waiting) {
   grpc::CompletionQueue queue;
   absl::flat_hash_map<void*, std::unique_ptr<Call>> calls;
@@ -137,7 +146,8 @@ LoadReport Drive(v1::Inference::Stub& stub, const LoadOptions& options, const v1
   bool ok = false;
   while (!waiting.empty() || !calls.empty()) {
     if (seconds_to_next_send() == 0) {
-      auto call = std::make_unique<Call>(stub, queue, MakeRequest(options, model, waiting.front()));
+      auto call =
+          std::make_unique<Call>(client, queue, MakeRequest(options, model, waiting.front()));
       tag = call.get();
       calls.emplace(tag, std::move(call));
       waiting = waiting.subspan(1);
@@ -165,8 +175,9 @@ LoadReport Drive(v1::Inference::Stub& stub, const LoadOptions& options, const v1
 
 absl::StatusOr<LoadReport> RunLoad(const LoadOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const Workload workload, PlanWorkload(options));
-  const auto stub = v1::Inference::NewStub(OpenChannel(options.target));
-  ABSL_ASSIGN_OR_RETURN(const v1::Model model, FindModel(*stub, options));
+  ABSL_ASSIGN_OR_RETURN(const Dialer dialer, Dialer::Create(options.security));
+  const Client client{dialer, v1::Inference::NewStub(dialer.Open(options.target))};
+  ABSL_ASSIGN_OR_RETURN(const v1::Model model, FindModel(client, options));
   // The server would cut the outputs short, and the run would not be the one asked for.
   const int64_t length = int64_t{options.input_len} + options.output_len;
   if (options.trace.empty() && length > model.max_model_len()) {
@@ -175,11 +186,11 @@ absl::StatusOr<LoadReport> RunLoad(const LoadOptions& options) {
                                                    model.max_model_len()));
   }
 
-  const LoadReport warmup = Drive(*stub, options, model, workload.warmups);
+  const LoadReport warmup = Drive(client, options, model, workload.warmups);
   if (warmup.failed > 0) {
     return absl::FailedPreconditionError(absl::StrCat("a warm-up failed: ", warmup.first_error));
   }
-  return Drive(*stub, options, model, workload.measured);
+  return Drive(client, options, model, workload.measured);
 }
 
 }  // namespace baton

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "services/security/options.h"
 
 namespace baton {
 
@@ -36,6 +37,7 @@ struct LoadOptions {
   int32_t num_warmups = 0;
   // The path of a Mooncake trace (JSON Lines), which replaces `input_len` and `output_len`.
   std::string trace;
+  ClientSecurity security;
 };
 
 // Milliseconds. Percentiles interpolate linearly between samples. All zero if `count` is.

@@ -29,12 +29,14 @@ constexpr absl::Duration kStatusTimeout = absl::Seconds(10);
 
 using Row = std::vector<std::string>;
 
-absl::StatusOr<v1::ClusterStatus> GetStatus(v1::Admin::Stub& stub, const std::string& target) {
+absl::StatusOr<v1::ClusterStatus> GetStatus(const Dialer& dialer, v1::Admin::Stub& stub,
+                                            const std::string& target) {
   grpc::ClientContext context;
+  dialer.Authorize(context);
   context.set_deadline(absl::ToChronoTime(absl::Now() + kStatusTimeout));
   v1::ClusterStatus cluster;
   const grpc::Status status = stub.GetStatus(&context, {}, &cluster);
-  if (!status.ok()) return NoRouterError(target, status);
+  if (!status.ok()) return dialer.ExplainFailure(target, status);
   return cluster;
 }
 
@@ -129,18 +131,21 @@ std::string FormatTable(const v1::ClusterStatus& cluster) {
 }  // namespace
 
 absl::Status Run(const StatusCommand& command) {
-  const auto stub = v1::Admin::NewStub(OpenChannel(command.target));
-  ABSL_ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, GetStatus(*stub, command.target));
+  ABSL_ASSIGN_OR_RETURN(const Dialer dialer, Dialer::Create(command.security));
+  const auto stub = v1::Admin::NewStub(dialer.Open(command.target));
+  ABSL_ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, GetStatus(dialer, *stub, command.target));
   return Print(command.json ? FormatJson(cluster) : FormatTable(cluster));
 }
 
 absl::Status Run(const DrainCommand& command) {
   ABSL_RETURN_IF_ERROR(RequireUtf8(command.worker, "WORKER"));
-  const auto stub = v1::Admin::NewStub(OpenChannel(command.target));
+  ABSL_ASSIGN_OR_RETURN(const Dialer dialer, Dialer::Create(command.security));
+  const auto stub = v1::Admin::NewStub(dialer.Open(command.target));
   // The drain itself can have no deadline here, since the worker sets that.
-  ABSL_RETURN_IF_ERROR(GetStatus(*stub, command.target).status());
+  ABSL_RETURN_IF_ERROR(GetStatus(dialer, *stub, command.target).status());
 
   grpc::ClientContext context;
+  dialer.Authorize(context);
   v1::DrainRequest request;
   request.set_worker(command.worker);
   v1::DrainResponse response;

@@ -25,8 +25,10 @@ constexpr absl::Duration kConnectTimeout = absl::Seconds(10);
 // A conversation with one model, and its history.
 class Chat {
  public:
-  explicit Chat(const ChatCommand& command)
-      : command_(command), stub_(v1::Inference::NewStub(OpenChannel(command.target))) {
+  Chat(const ChatCommand& command, const Dialer& dialer)
+      : command_(command),
+        dialer_(dialer),
+        stub_(v1::Inference::NewStub(dialer.Open(command.target))) {
     v1::SamplingParams& sampling = *request_.mutable_sampling();
     if (command.temperature) sampling.set_temperature(*command.temperature);
     if (command.max_tokens) sampling.set_max_tokens(*command.max_tokens);
@@ -38,10 +40,11 @@ class Chat {
   // Finds out early whether there is anyone to talk to.
   absl::Status Connect() {
     grpc::ClientContext context;
+    dialer_.Authorize(context);
     context.set_deadline(absl::ToChronoTime(absl::Now() + kConnectTimeout));
     v1::ListModelsResponse response;
     if (const grpc::Status status = stub_->ListModels(&context, {}, &response); !status.ok()) {
-      return NoRouterError(command_.target, status);
+      return dialer_.ExplainFailure(command_.target, status);
     }
     if (response.models().empty()) {
       return absl::UnavailableError(absl::StrCat("the router at ", command_.target,
@@ -81,6 +84,7 @@ class Chat {
 
   absl::StatusOr<std::string> StreamAnswer() {
     grpc::ClientContext context;
+    dialer_.Authorize(context);
     const auto reader = stub_->ChatStream(&context, request_);
     std::string answer;
     bool cut_short = false;
@@ -99,6 +103,7 @@ class Chat {
   }
 
   const ChatCommand& command_;
+  const Dialer& dialer_;
   const std::unique_ptr<v1::Inference::Stub> stub_;
   v1::ChatRequest request_;
 };
@@ -125,7 +130,8 @@ void Converse(Chat& chat) {
 absl::Status Run(const ChatCommand& command) {
   ABSL_RETURN_IF_ERROR(RequireUtf8(command.model, "--model"));
   ABSL_RETURN_IF_ERROR(RequireUtf8(command.system_prompt, "--system-prompt"));
-  Chat chat(command);
+  ABSL_ASSIGN_OR_RETURN(const Dialer dialer, Dialer::Create(command.security));
+  Chat chat(command, dialer);
   ABSL_RETURN_IF_ERROR(chat.Connect());
   if (command.message) return chat.Say(*command.message);
   if (isatty(STDIN_FILENO) != 0) {

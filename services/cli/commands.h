@@ -12,6 +12,7 @@
 #include "router/router.h"
 #include "services/bench/load_generator.h"
 #include "services/grpc/address.h"
+#include "services/security/options.h"
 #include "worker/engine/engine_options.h"
 
 namespace baton {
@@ -20,7 +21,7 @@ inline constexpr char kDefaultTarget[] = "127.0.0.1:50051";
 inline constexpr double kDefaultDrainSeconds = 30;
 
 struct ModelSource {
-  // A Hugging Face name, or a folder.
+  // A Hugging Face name, a folder or a .gguf file.
   std::string model;
   std::string revision;
 };
@@ -30,6 +31,9 @@ struct ListenOptions {
   int port = 8000;
   int grpc_port = 50051;
   std::string metrics_prefix = "baton_";
+  ServerSecurity security;
+  // How a router reaches its workers.
+  ClientSecurity worker_links;
 };
 
 struct ModelOptions {
@@ -50,7 +54,7 @@ struct ServeCommand {
   double drain_timeout = kDefaultDrainSeconds;
   // The flags that were set, here or in the environment, and that every worker should get.
   std::vector<std::string> worker_flags;
-  // The environment variables of all of a worker's flags, which its child processes must not see.
+  // The environment variables of its own flags and a worker's, which its workers must not see.
   std::vector<std::string> worker_variables;
   // What they get in their place, as NAME=value: secrets, which a command line would show to all.
   std::vector<std::string> worker_environment;
@@ -72,17 +76,20 @@ struct WorkerCommand {
 
 struct StatusCommand {
   std::string target = kDefaultTarget;
+  ClientSecurity security;
   bool json = false;
 };
 
 struct DrainCommand {
   std::string target = kDefaultTarget;
+  ClientSecurity security;
   // Its address or id.
   std::string worker;
 };
 
 struct ChatCommand {
   std::string target = kDefaultTarget;
+  ClientSecurity security;
   std::string model;
   // Unset means standard input.
   std::optional<std::string> message;

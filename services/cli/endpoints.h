@@ -15,6 +15,7 @@
 #include "services/cli/commands.h"
 #include "services/grpc/server.h"
 #include "services/http/server.h"
+#include "services/security/gate.h"
 
 namespace baton {
 
@@ -24,20 +25,28 @@ inline constexpr absl::Duration kShutdownGrace = absl::Seconds(1);
 struct Addresses {
   std::string http;
   std::string grpc;
+  bool is_https = false;
+
+  std::string url() const { return (is_https ? "https://" : "http://") + http; }
 };
 
-// "SUBJECT at http://HOST:PORT (gRPC HOST:PORT)" and a newline. Scripts depend on this form.
+// "SUBJECT at URL (gRPC HOST:PORT)" and a newline. Scripts depend on this form.
 std::string FormatAnnouncement(std::string_view subject, const Addresses& addresses);
+// Of a worker, whose URL is never https.
 std::optional<Addresses> ParseAnnouncement(std::string_view line);
+
+// Tells a person how to reach a router, on standard error, unless that carries JSON.
+void PrintFirstSteps(const Addresses& addresses);
 
 HttpResponse MetricsResponse(std::string text);
 
 class Endpoints {
  public:
-  // Serves `routes`, /health and /ready over HTTP, and `services` over gRPC. Starts unready.
+  // Serves `routes`, /health and /ready over HTTP, and `services` over gRPC, behind the keys and
+  // certificates of `options`. Starts unready.
   static absl::StatusOr<std::unique_ptr<Endpoints>> Start(
       const ListenOptions& options, std::vector<HttpRoute> routes,
-      std::vector<std::shared_ptr<grpc::Service>> services);
+      std::vector<std::shared_ptr<grpc::Service>> services, RefusalListener on_refusal = {});
 
   const Addresses& addresses() const { return addresses_; }
 

@@ -4,9 +4,10 @@
 #include <string>
 #include <variant>
 
-#include "absl/base/log_severity.h"
 #include "absl/status/statusor.h"
 #include "services/cli/commands.h"
+#include "services/cli/perplexity.h"
+#include "services/log/log_output.h"
 
 namespace baton {
 
@@ -17,9 +18,11 @@ struct PrintCommand {
 
 struct Invocation {
   std::variant<PrintCommand, ServeCommand, RouterCommand, WorkerCommand, StatusCommand,
-               DrainCommand, ChatCommand, PullCommand, TokenizeCommand, BenchCommand>
+               DrainCommand, ChatCommand, PullCommand, TokenizeCommand, PerplexityCommand,
+               BenchCommand>
       command;
-  absl::LogSeverityAtLeast log_level = absl::LogSeverityAtLeast::kInfo;
+  LogOptions log;
+  bool disable_log_requests = false;
 };
 
 // The command line wins over the environment. An error names the flag or variable at fault.

@@ -3,14 +3,15 @@
 #include <iostream>
 #include <variant>
 
-#include "absl/log/globals.h"
-#include "absl/log/initialize.h"
+#include "absl/log/log.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "services/cli/commands.h"
 #include "services/cli/console.h"
 #include "services/cli/flags.h"
+#include "services/log/log_output.h"
+#include "services/log/request_log.h"
 
 namespace baton {
 namespace {
@@ -29,8 +30,12 @@ void RaiseDescriptorLimit() {
 }
 
 int Fail(const absl::Status& status, int exit_code) {
-  // One write, so that the errors of several workers do not mix.
-  std::cerr << absl::StrCat("baton: ", status.message(), "\n");
+  if (CurrentLogFormat() == LogFormat::kJson) {
+    LOG(ERROR) << status.message();
+  } else {
+    // One write, so that the errors of several workers do not mix.
+    std::cerr << absl::StrCat("baton: ", status.message(), "\n");
+  }
   return exit_code;
 }
 
@@ -38,14 +43,15 @@ int Main(int argc, const char* const* argv) {
   const absl::StatusOr<Invocation> invocation = ParseInvocation(argc, argv);
   if (!invocation.ok()) return Fail(invocation.status(), kUsageExitCode);
 
-  absl::InitializeLog();
-  absl::SetMinLogLevel(invocation->log_level);
-  absl::SetStderrThreshold(invocation->log_level);
+  StartLogging(invocation->log);
+  SetRequestLogging(!invocation->disable_log_requests);
   RaiseDescriptorLimit();
 
   const absl::Status status =
       std::visit([](const auto& command) { return Run(command); }, invocation->command);
-  return status.ok() ? 0 : Fail(status, kFailureExitCode);
+  const int exit_code = status.ok() ? 0 : Fail(status, kFailureExitCode);
+  FlushLog();
+  return exit_code;
 }
 
 }  // namespace

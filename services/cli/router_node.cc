@@ -15,6 +15,7 @@
 #include "services/grpc/admin_service.h"
 #include "services/grpc/inference_service.h"
 #include "services/http/openai_routes.h"
+#include "services/log/request_log.h"
 
 namespace baton {
 namespace {
@@ -29,6 +30,7 @@ absl::StatusOr<std::unique_ptr<RouterNode>> RouterNode::Start(const ListenOption
                                                               const MainLoop& loop,
                                                               WorkerScraper* scraper) {
   std::unique_ptr<RouterNode> self(new RouterNode(listen, options, loop));
+  ABSL_ASSIGN_OR_RETURN(self->dialer_, Dialer::Create(listen.worker_links));
   const auto answer_metrics = [&metrics = self->metrics_,
                                scraper](const HttpRequest& request) -> HttpReply {
     if (scraper != nullptr) return scraper->Answer(request, metrics.Text());
@@ -36,15 +38,23 @@ absl::StatusOr<std::unique_ptr<RouterNode>> RouterNode::Start(const ListenOption
   };
   std::vector<HttpRoute> routes = OpenAiRoutes(*self->router_);
   routes.push_back({"GET", "/metrics", answer_metrics});
+  const auto count_refusal = [&router = *self->router_](std::string_view target,
+                                                        const Caller& caller,
+                                                        absl::StatusCode code) {
+    if (!IsGenerationPath(target) && !IsGenerationMethod(target)) return;
+    router.CountRejection(code, ChooseRequestId(caller.request_id));
+  };
   ABSL_ASSIGN_OR_RETURN(self->endpoints_, Endpoints::Start(listen, std::move(routes),
                                                            {MakeInferenceService(*self->router_),
-                                                            MakeAdminService(*self->router_)}));
+                                                            MakeAdminService(*self->router_)},
+                                                           count_refusal));
   return self;
 }
 
 RouterNode::RouterNode(const ListenOptions& listen, RouterOptions options, const MainLoop& loop)
     : loop_(loop), metrics_(listen.metrics_prefix) {
   options.observer = &metrics_;
+  options.on_request_end = LogRequest;
   options.on_workers_changed = [this, &loop](int num_workers) {
     const std::lock_guard lock(mutex_);
     if (shutting_down_) return;
@@ -68,11 +78,11 @@ RouterNode::RouterNode(const ListenOptions& listen, RouterOptions options, const
 RouterNode::~RouterNode() { Stop(); }
 
 void RouterNode::Follow(std::span<const WorkerTarget> targets) {
-  membership_.emplace(*router_, targets);
+  membership_.emplace(*router_, targets, MembershipOptions{.dialer = dialer_});
 }
 
 void RouterNode::Link(int index, const std::string& address) {
-  links_.try_emplace(index, *router_, address);
+  links_.try_emplace(index, *router_, address, WorkerLinkOptions{.dialer = dialer_});
 }
 
 void RouterNode::Unlink(int index) { links_.erase(index); }

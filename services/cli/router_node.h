@@ -20,6 +20,7 @@
 #include "services/cli/main_loop.h"
 #include "services/cli/worker_scraper.h"
 #include "services/grpc/address.h"
+#include "services/grpc/channel.h"
 #include "services/grpc/membership.h"
 #include "services/grpc/worker_link.h"
 #include "services/metrics/router_metrics.h"
@@ -77,6 +78,7 @@ class RouterNode {
   // Since shutdown began, the last request has ended.
   bool idle_ = false;
 
+  Dialer dialer_;
   RouterMetrics metrics_;
   std::unique_ptr<Router> router_;
   std::unique_ptr<Endpoints> endpoints_;

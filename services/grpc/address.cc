@@ -95,4 +95,11 @@ HostsOrError LookUpHost(const std::string& name, const std::stop_token& stop) {
   return *std::move(lookup->answer);
 }
 
+bool IsLoopback(const std::string& host) {
+  const HostsOrError addresses = GetAddresses(host);
+  return addresses.ok() && std::ranges::all_of(*addresses, [](std::string_view address) {
+           return address == "::1" || absl::StripPrefix(address, "::ffff:").starts_with("127.");
+         });
+}
+
 }  // namespace baton

@@ -31,4 +31,7 @@ std::string JoinHostPort(std::string_view host, int port);
 absl::StatusOr<std::vector<std::string>> LookUpHost(const std::string& name,
                                                     const std::stop_token& stop);
 
+// Whether only this machine can reach a server that listens on `host`.
+bool IsLoopback(const std::string& host);
+
 }  // namespace baton

@@ -2,8 +2,14 @@
 
 #include <string_view>
 
+#include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "grpcpp/grpcpp.h"
+#include "services/grpc/credentials.h"
+#include "services/security/key_set.h"
+#include "services/security/tls_credentials.h"
 
 namespace baton {
 namespace {
@@ -18,7 +24,27 @@ constexpr size_t kMaxStatusBytes = 2048;
 
 }  // namespace
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+absl::StatusOr<Dialer> Dialer::Create(const ClientSecurity& options) {
+  Dialer dialer;
+  dialer.server_name_ = options.server_name;
+  if (options.key.is_set()) {
+    ABSL_ASSIGN_OR_RETURN(dialer.keys_, KeySet::Load(options.key));
+  }
+  if (options.uses_tls()) {
+    ABSL_ASSIGN_OR_RETURN(dialer.tls_, TlsCredentials::Load(options.tls));
+    dialer.credentials_ = MakeChannelCredentials(*dialer.tls_);
+  }
+  return dialer;
+}
+
+Dialer Dialer::ForName(const std::string& name) const {
+  Dialer dialer = *this;
+  // The dot that makes a name absolute is no part of a certificate's names.
+  if (server_name_.empty()) dialer.server_name_ = absl::StripSuffix(name, ".");
+  return dialer;
+}
+
+std::shared_ptr<grpc::Channel> Dialer::Open(const std::string& address) const {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxReplyBytes);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -30,7 +56,28 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // Retries would keep a copy of what is sent, and no call here can safely be repeated.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  if (uses_tls() && !server_name_.empty()) arguments.SetSslTargetNameOverride(server_name_);
+  return grpc::CreateCustomChannel(
+      address, uses_tls() ? credentials_ : grpc::InsecureChannelCredentials(), arguments);
+}
+
+void Dialer::Authorize(grpc::ClientContext& context) const {
+  if (keys_ != nullptr) context.AddMetadata("authorization", "Bearer " + keys_->first());
+}
+
+absl::Status Dialer::ExplainFailure(const std::string& target, const grpc::Status& cause) const {
+  const absl::Status status = FromGrpcStatus(cause);
+  if (absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status)) {
+    return {status.code(), absl::StrCat("the router at ", target, " refuses: ", status.message())};
+  }
+  std::string_view advice = "Start one with `baton serve`, or give its gRPC address with --target.";
+  // gRPC tells a failed handshake from a closed port only in words.
+  if (!absl::StrContains(status.message(), "Connection refused")) {
+    advice = uses_tls() ? "Check --target, and that both sides trust each other's certificates."
+                        : "Check --target. If the router has TLS, pass --ssl-ca-certs or --tls.";
+  }
+  return absl::UnavailableError(absl::StrCat("no Baton router answers at ", target, ". ", advice,
+                                             " (", status.message(), ")"));
 }
 
 grpc::Status ToGrpcStatus(const absl::Status& status) {
@@ -44,13 +91,6 @@ grpc::Status ToGrpcStatus(const absl::Status& status) {
 
 absl::Status FromGrpcStatus(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
-}
-
-absl::Status NoRouterError(const std::string& target, const grpc::Status& cause) {
-  return absl::UnavailableError(
-      absl::StrCat("no Baton router answers at ", target,
-                   ". Start one with `baton serve`, or give its gRPC address with --target. (",
-                   cause.error_message(), ")"));
 }
 
 }  // namespace baton

@@ -2,14 +2,18 @@
 // itself in OnDone, which gRPC calls only after Finish and after every other reaction has returned.
 #include "services/grpc/inference_service.h"
 
+#include <string>
+#include <string_view>
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/strip.h"
 #include "baton/v1/inference.grpc.pb.h"
 #include "grpcpp/grpcpp.h"
 #include "router/generation.h"
 #include "router/router.h"
 #include "services/grpc/channel.h"
+#include "services/log/request_log.h"
 
 namespace baton {
 namespace {
@@ -21,6 +25,17 @@ Router::Callback<Response> FinishWith(grpc::ServerUnaryReactor* reactor, Respons
     if (result.ok()) *response = *std::move(result);
     reactor->Finish(status);
   };
+}
+
+// Chooses the call's request id, and tells the client.
+std::string Identify(grpc::CallbackServerContext& context) {
+  const auto& metadata = context.client_metadata();
+  const auto offered = metadata.find(kRequestIdHeader);
+  std::string id = ChooseRequestId(
+      offered == metadata.end() ? ""
+                                : std::string_view(offered->second.data(), offered->second.size()));
+  context.AddInitialMetadata(kRequestIdHeader, id);
+  return id;
 }
 
 class WholeReactor final : public grpc::ServerUnaryReactor {
@@ -69,25 +84,27 @@ class InferenceService final : public v1::Inference::CallbackService {
  public:
   explicit InferenceService(Router& router) : router_(router) {}
 
-  grpc::ServerUnaryReactor* Generate(grpc::CallbackServerContext*,
+  grpc::ServerUnaryReactor* Generate(grpc::CallbackServerContext* context,
                                      const v1::GenerateRequest* request,
                                      v1::Completion* response) override {
-    return new WholeReactor(router_.Generate(*request, Delivery::kWhole), response);
+    return new WholeReactor(router_.Generate(*request, Delivery::kWhole, Identify(*context)),
+                            response);
   }
 
   grpc::ServerWriteReactor<v1::Completion>* GenerateStream(
-      grpc::CallbackServerContext*, const v1::GenerateRequest* request) override {
-    return new StreamReactor(router_.Generate(*request, Delivery::kStream));
+      grpc::CallbackServerContext* context, const v1::GenerateRequest* request) override {
+    return new StreamReactor(router_.Generate(*request, Delivery::kStream, Identify(*context)));
   }
 
-  grpc::ServerUnaryReactor* Chat(grpc::CallbackServerContext*, const v1::ChatRequest* request,
+  grpc::ServerUnaryReactor* Chat(grpc::CallbackServerContext* context,
+                                 const v1::ChatRequest* request,
                                  v1::Completion* response) override {
-    return new WholeReactor(router_.Chat(*request, Delivery::kWhole), response);
+    return new WholeReactor(router_.Chat(*request, Delivery::kWhole, Identify(*context)), response);
   }
 
-  grpc::ServerWriteReactor<v1::Completion>* ChatStream(grpc::CallbackServerContext*,
+  grpc::ServerWriteReactor<v1::Completion>* ChatStream(grpc::CallbackServerContext* context,
                                                        const v1::ChatRequest* request) override {
-    return new StreamReactor(router_.Chat(*request, Delivery::kStream));
+    return new StreamReactor(router_.Chat(*request, Delivery::kStream, Identify(*context)));
   }
 
   grpc::ServerUnaryReactor* Tokenize(grpc::CallbackServerContext* context,
@@ -123,6 +140,11 @@ class InferenceService final : public v1::Inference::CallbackService {
 
 std::shared_ptr<grpc::Service> MakeInferenceService(Router& router) {
   return std::make_shared<InferenceService>(router);
+}
+
+bool IsGenerationMethod(std::string_view method) {
+  absl::ConsumeSuffix(&method, "Stream");
+  return method == "/baton.v1.Inference/Generate" || method == "/baton.v1.Inference/Chat";
 }
 
 }  // namespace baton

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string_view>
 
 namespace grpc {
 class Service;
@@ -13,5 +14,8 @@ class Router;
 
 // For GrpcServer::Start. `router` must outlive the server.
 std::shared_ptr<grpc::Service> MakeInferenceService(Router& router);
+
+// `method` is "/SERVICE/METHOD".
+bool IsGenerationMethod(std::string_view method);
 
 }  // namespace baton

@@ -56,12 +56,15 @@ void Membership::Resolve(Source& source, const std::stop_token& stop) const {
 void Membership::UpdateLinks() {
   std::set<std::string> listed;
   for (const Source& source : sources_) {
-    listed.insert(source.addresses.begin(), source.addresses.end());
-  }
-  for (const std::string& address : listed) {
-    links_.try_emplace(
-        address, router_, address,
-        WorkerLinkOptions{.claims = &claims_, .on_failure = [this] { OnLinkFailure(); }});
+    const Dialer& dialer = options_.dialer;
+    const WorkerLinkOptions link{
+        .dialer = source.target.is_dns ? dialer.ForName(source.target.host) : dialer,
+        .claims = &claims_,
+        .on_failure = [this] { OnLinkFailure(); }};
+    for (const std::string& address : source.addresses) {
+      listed.insert(address);
+      links_.try_emplace(address, router_, address, link);
+    }
   }
   for (auto& [address, link] : links_) link.set_reconnects(listed.contains(address));
   std::erase_if(links_, [&](const auto& entry) {

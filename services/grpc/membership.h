@@ -28,6 +28,7 @@ namespace baton {
 class Router;
 
 struct MembershipOptions {
+  Dialer dialer;
   std::function<absl::StatusOr<std::vector<std::string>>(const std::string& name,
                                                          const std::stop_token& stop)>
       look_up = LookUpHost;

@@ -13,6 +13,7 @@
 #include "grpcpp/impl/server_builder_plugin.h"
 #include "grpcpp/impl/server_initializer.h"
 #include "services/grpc/address.h"
+#include "services/grpc/credentials.h"
 
 namespace baton {
 namespace {
@@ -20,7 +21,7 @@ namespace {
 constexpr int kMaxPort = 65535;
 // Finds a peer that vanished without closing, so that its work is cancelled.
 constexpr int kKeepaliveMs = 20'000;
-// How often a client may ping; well under what OpenChannel does.
+// How often a client may ping; well under what a Dialer's channel does.
 constexpr int kShortestPingIntervalMs = 1000;
 
 // Learns the names of a server's services, which gRPC tells only to a plugin.
@@ -69,7 +70,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
   int port = 0;
   std::vector<std::string> names;
   grpc::ServerBuilder builder;
-  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
+  builder.AddListeningPort(address, MakeServerCredentials(options.tls.get(), options.gate), &port);
   // With it, a second server would silently take some of the first one's connections.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);

@@ -16,6 +16,9 @@ class Service;
 
 namespace baton {
 
+class Gate;
+class TlsCredentials;
+
 struct GrpcServerOptions {
   // A name, or an IPv4 or IPv6 address.
   std::string host = "127.0.0.1";
@@ -23,6 +26,10 @@ struct GrpcServerOptions {
   int port = 0;
   // The largest message that a client may send.
   int max_request_bytes = 64 << 20;
+  // Null is plaintext.
+  std::shared_ptr<TlsCredentials> tls;
+  // Null lets every call through.
+  std::shared_ptr<const Gate> gate;
 };
 
 class GrpcServer {

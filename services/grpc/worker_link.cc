@@ -31,6 +31,7 @@ struct Ending {
     kUnreached,  // No Hello came.
     kDuplicate,  // Another link has the worker.
     kRefused,
+    kDenied,  // It does not take this router's token or certificate.
     kLost,
     kDrained,
   };
@@ -50,6 +51,10 @@ void LogEnding(const std::string& address, const Ending& ending, bool is_news) {
       break;
     case Ending::kRefused:
       LOG_IF(ERROR, is_news) << "Refused worker " << address << ": " << ending.cause.message();
+      break;
+    case Ending::kDenied:
+      LOG_IF(ERROR, is_news) << "Worker " << address
+                             << " refuses this router: " << ending.cause.message();
       break;
     case Ending::kLost:
       LOG(WARNING) << "Lost worker " << address << ": " << ending.cause.message();
@@ -86,6 +91,7 @@ class WorkerLink::Stream final
   Ending Run(v1::Worker::Stub& stub, bool wait_for_ready, const std::stop_token& stop) {
     self_ = shared_from_this();
     context_.set_wait_for_ready(wait_for_ready);
+    link_.options_.dialer.Authorize(context_);
     stub.async()->Attach(&context_, this);
     // Writes start outside any reaction, so the call must be kept open for them.
     AddHold();
@@ -156,6 +162,7 @@ class WorkerLink::Stream final
     const std::lock_guard lock(mutex_);
     const absl::Status cause =
         status.ok() ? absl::UnavailableError("it closed the stream") : FromGrpcStatus(status);
+    if (absl::IsUnauthenticated(cause)) return End(Ending::kDenied, cause);
     if (!worker_.has_value()) return End(Ending::kUnreached, cause);
     End(status.ok() ? Ending::kDrained : Ending::kLost, cause);
   }
@@ -248,9 +255,10 @@ void WorkerLink::KeepAttached(const std::stop_token& stop) {
   absl::Status last_cause;
   for (; !stop.stop_requested(); Sleep(kRetryDelay, stop)) {
     if (!reconnects_) continue;
-    if (stub == nullptr) stub = v1::Worker::NewStub(OpenChannel(address_));
-    // The first try does not wait for a connection, so that a wrong address shows in the log.
-    const bool wait_for_ready = !last_cause.ok();
+    if (stub == nullptr) stub = v1::Worker::NewStub(options_.dialer.Open(address_));
+    // The first try does not wait for a connection, so that a wrong address shows in the log. With
+    // TLS none does, or a worker that came up later with a wrong certificate would not.
+    const bool wait_for_ready = !last_cause.ok() && !options_.dialer.uses_tls();
     const Ending ending = std::make_shared<Stream>(*this)->Run(*stub, wait_for_ready, stop);
     if (stop.stop_requested()) return;
 
@@ -258,7 +266,7 @@ void WorkerLink::KeepAttached(const std::stop_token& stop) {
     LogEnding(address_, ending, is_news);
     if (ending.kind == Ending::kDuplicate) {
       options_.claims->AwaitRelease(ending.worker_id, kRetryDelayAfterDuplicate, stop);
-    } else if (ending.kind == Ending::kRefused) {
+    } else if (ending.kind == Ending::kRefused || ending.kind == Ending::kDenied) {
       Sleep(kRetryDelayAfterRefusal, stop);
     } else if (ending.kind != Ending::kUnreached || is_news) {
       if (options_.on_failure) options_.on_failure();

@@ -12,6 +12,8 @@
 #include <string>
 #include <thread>
 
+#include "services/grpc/channel.h"
+
 namespace baton {
 
 class Router;
@@ -33,6 +35,7 @@ class WorkerClaims {
 };
 
 struct WorkerLinkOptions {
+  Dialer dialer;
   // May be null. It must outlive the link.
   WorkerClaims* claims = nullptr;
   // Called on the link's thread when the worker is lost, or out of reach for a new reason. May be

@@ -1,1 +1,2 @@
-baton_library(baton_http PCH messages DEPS baton_router PkgConfig::utf8proc)
+baton_library(baton_http PCH messages
+  DEPS baton_log baton_router baton_security PkgConfig::utf8proc)

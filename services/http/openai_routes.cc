@@ -18,6 +18,8 @@
 namespace baton {
 namespace {
 
+constexpr char kChatPath[] = "/v1/chat/completions";
+constexpr char kCompletionsPath[] = "/v1/completions";
 constexpr std::string_view kModelPath = "/v1/models/";
 
 int64_t UnixNow() { return absl::ToUnixSeconds(absl::Now()); }
@@ -120,15 +122,18 @@ class PendingCall final : public PendingResponse {
 template <typename Request>
 HttpRoute GenerationRoute(std::string path, Router& router,
                           absl::StatusOr<OpenAiCall<Request>> (*parse)(std::string_view),
-                          Generation (Router::*start)(Request, Delivery)) {
-  return {"POST", std::move(path),
-          [&router, parse, start](const HttpRequest& request) -> HttpReply {
-            absl::StatusOr<OpenAiCall<Request>> call = parse(request.body);
-            if (!call.ok()) return ErrorResponse(call.status());
-            const Delivery delivery = call->format.stream ? Delivery::kStream : Delivery::kWhole;
-            return std::make_unique<PendingGeneration>(
-                request, (router.*start)(std::move(call->request), delivery), call->format);
-          }};
+                          Generation (Router::*start)(Request, Delivery, std::string)) {
+  return {
+      "POST", std::move(path), [&router, parse, start](const HttpRequest& request) -> HttpReply {
+        absl::StatusOr<OpenAiCall<Request>> call = parse(request.body);
+        if (!call.ok()) {
+          router.CountRejection(call.status().code(), request.id);
+          return ErrorResponse(call.status());
+        }
+        const Delivery delivery = call->format.stream ? Delivery::kStream : Delivery::kWhole;
+        return std::make_unique<PendingGeneration>(
+            request, (router.*start)(std::move(call->request), delivery, request.id), call->format);
+      }};
 }
 
 template <typename Request, typename Response>
@@ -155,12 +160,16 @@ HttpResponse DescribeModel(const Router& router, std::string_view name, int64_t 
 
 }  // namespace
 
+bool IsGenerationPath(std::string_view path) {
+  return path == kChatPath || path == kCompletionsPath;
+}
+
 std::vector<HttpRoute> OpenAiRoutes(Router& router) {
   // OpenAI's models have a creation time. The nearest thing here is the router's start.
   const int64_t created = UnixNow();
   return {
-      GenerationRoute("/v1/chat/completions", router, ParseChatRequest, &Router::Chat),
-      GenerationRoute("/v1/completions", router, ParseCompletionRequest, &Router::Generate),
+      GenerationRoute(kChatPath, router, ParseChatRequest, &Router::Chat),
+      GenerationRoute(kCompletionsPath, router, ParseCompletionRequest, &Router::Generate),
       CallRoute("/tokenize", router, ParseTokenizeRequest, &Router::Tokenize),
       CallRoute("/detokenize", router, ParseDetokenizeRequest, &Router::Detokenize),
       {"GET", "/v1/models",

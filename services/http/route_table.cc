@@ -46,7 +46,13 @@ HttpReply RouteTable::Handle(std::string_view method, const HttpRequest& request
     allowed.emplace_back(route.method);
     if (is_get) allowed.emplace_back("HEAD");
   }
-  if (allowed.empty()) return ErrorResponse(404, absl::StrCat("there is no route ", request.path));
+  if (allowed.empty()) {
+    const auto append = [](std::string* text, const HttpRoute& route) {
+      absl::StrAppend(text, route.method, " ", route.path);
+    };
+    return ErrorResponse(404, absl::StrCat("there is no route ", request.path, ". The routes are ",
+                                           absl::StrJoin(routes_, ", ", append)));
+  }
 
   const std::string methods = absl::StrJoin(allowed, ", ");
   HttpResponse response =

@@ -17,7 +17,8 @@ class RouteTable {
  public:
   explicit RouteTable(std::vector<HttpRoute> routes) : routes_(std::move(routes)) {}
 
-  // The reply of the first route that matches; otherwise 404, or 405 if only the method is wrong.
+  // The reply of the first route that matches; otherwise 404 with a list of the routes, or 405 if
+  // only the method is wrong.
   HttpReply Handle(std::string_view method, const HttpRequest& request) const;
 
  private:

@@ -22,6 +22,7 @@
 #include <exception>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <thread>
 
@@ -34,7 +35,11 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "services/http/errors.h"
+#include "services/http/framing.h"
 #include "services/http/route_table.h"
+#include "services/http/socket_stream.h"
+#include "services/log/request_log.h"
+#include "services/security/gate.h"
 
 namespace baton {
 namespace {
@@ -53,7 +58,6 @@ using Parser = http::request_parser<http::string_body>;
 template <typename T>
 using Task = asio::awaitable<T, Strand>;
 
-constexpr size_t kReadBytes = size_t{16} << 10;
 // What is kept of the requests that a client sends while it still waits for a response.
 constexpr size_t kMaxPipelinedBytes = size_t{256} << 10;
 constexpr absl::Duration kLingerTime = absl::Seconds(5);
@@ -95,43 +99,12 @@ class Wakeup {
   absl::AnyInvocable<void()> resume_;
 };
 
-// What a request decides about the form of its response.
-struct Framing {
-  bool head_only = false;
-  // HTTP/1.0 has no chunks; there a stream ends by closing the connection.
-  bool can_chunk = true;
-  bool keep_alive = false;
-};
-
-// `length` is unset for a stream.
-std::string FormatHead(const HttpResponse& response, const Framing& framing,
-                       std::optional<size_t> length) {
-  const std::string_view reason = http::obsolete_reason(http::int_to_status(response.status));
-  std::string head = absl::StrCat(
-      "HTTP/1.1 ", response.status, " ", reason,
-      "\r\nDate: ", absl::FormatTime("%a, %d %b %Y %H:%M:%S GMT", absl::Now(), absl::UTCTimeZone()),
-      "\r\nContent-Type: ", response.content_type,
-      "\r\nConnection: ", framing.keep_alive ? "keep-alive" : "close", "\r\n");
-  if (length) {
-    absl::StrAppend(&head, "Content-Length: ", *length, "\r\n");
-  } else if (framing.can_chunk) {
-    head += "Transfer-Encoding: chunked\r\n";
-  }
-  for (const auto& [name, value] : response.headers) {
-    absl::StrAppend(&head, name, ": ", value, "\r\n");
-  }
-  head += "\r\n";
-  return head;
+std::string_view ReasonOf(const HttpResponse& response) {
+  return http::obsolete_reason(http::int_to_status(response.status));
 }
 
-void AppendStreamPart(std::string_view data, bool last, const Framing& framing, std::string& wire) {
-  if (framing.head_only) return;
-  if (!framing.can_chunk) {
-    wire += data;
-    return;
-  }
-  if (!data.empty()) absl::StrAppend(&wire, absl::Hex(data.size()), "\r\n", data, "\r\n");
-  if (last) wire += "0\r\n\r\n";
+Socket::wait_type EventFor(SocketStream::State state) {
+  return state == SocketStream::State::kNeedsRoom ? Socket::wait_write : Socket::wait_read;
 }
 
 // Beast takes a body in an unknown encoding for plain bytes, or for the next request.
@@ -147,6 +120,13 @@ std::optional<HttpResponse> CheckEncodings(const Parser& parser) {
   return std::nullopt;
 }
 
+Framing FramingOf(const Parser::value_type& message) {
+  return {.head_only = message.method() == http::verb::head,
+          .can_chunk = message.version() >= 11,
+          .keep_alive = message.keep_alive(),
+          .request_id = ChooseRequestId(message[kRequestIdHeader])};
+}
+
 bool ExpectsContinue(const Parser& parser) {
   return parser.is_header_done() && parser.get().version() >= 11 &&
          absl::EqualsIgnoreCase(parser.get()[http::field::expect], "100-continue");
@@ -156,7 +136,10 @@ bool ExpectsContinue(const Parser& parser) {
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Socket socket, const HttpServerOptions& options, const RouteTable& routes)
-      : socket_(std::move(socket)), options_(options), routes_(routes) {
+      : socket_(std::move(socket)),
+        stream_(socket_.native_handle(), options.tls.get()),
+        options_(options),
+        routes_(routes) {
     // These fail only on a socket that is already dead, which the first read will show.
     error_code ignored;
     std::ignore = socket_.set_option(tcp::no_delay(true), ignored);
@@ -172,8 +155,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   // Answers without reading the rest of the request, and ends the connection.
-  Task<void> Refuse(HttpResponse response) {
-    co_await Send(std::move(response), Framing());
+  Task<void> Refuse(HttpResponse response, Framing framing = {}) {
+    framing.keep_alive = false;
+    co_await Send(std::move(response), std::move(framing));
     co_await Linger();
   }
 
@@ -184,6 +168,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // Also ends whatever the coroutine waits for.
   void Close() {
+    stream_.Finish();
     error_code ignored;
     std::ignore = socket_.close(ignored);
     wakeup_->Notify();
@@ -195,17 +180,23 @@ class Connection : public std::enable_shared_from_this<Connection> {
     parser.header_limit(options_.max_header_bytes);
     parser.body_limit(options_.max_body_bytes);
     if (!co_await AwaitRequest()) co_return Close();
-    const error_code error = co_await ReadRequest(parser);
-    if (auto refusal = error ? Explain(error) : CheckEncodings(parser)) {
-      co_return co_await Refuse(*std::move(refusal));
+    const Clock::time_point deadline = After(options_.read_timeout);
+    Framing framing;
+    std::optional<HttpResponse> refusal;
+    error_code error = co_await ReadUntil(&Parser::is_header_done, parser, deadline);
+    if (!error) {
+      framing = FramingOf(parser.get());
+      refusal = CheckCaller(parser.get(), framing.request_id);
     }
+    if (!error && !refusal) {
+      error = co_await ReadUntil(&Parser::is_done, parser, deadline);
+      if (!error) refusal = CheckEncodings(parser);
+    }
+    if (error) refusal = Explain(error);
+    if (refusal) co_return co_await Refuse(*std::move(refusal), framing);
     if (error) co_return Close();
 
-    auto& message = parser.get();
-    const Framing framing{.head_only = message.method() == http::verb::head,
-                          .can_chunk = message.version() >= 11,
-                          .keep_alive = message.keep_alive()};
-    HttpReply reply = Handle(message);
+    HttpReply reply = Handle(parser.get(), framing.request_id);
     if (auto* response = std::get_if<HttpResponse>(&reply)) {
       co_await Send(std::move(*response), framing);
     } else {
@@ -215,11 +206,22 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
   }
 
+  std::optional<HttpResponse> CheckCaller(const Parser::value_type& message,
+                                          std::string_view id) const {
+    if (options_.gate == nullptr) return std::nullopt;
+    const Caller caller{.authorization = message[http::field::authorization],
+                        .has_certificate = stream_.has_client_certificate(),
+                        .request_id = id};
+    const absl::Status status = options_.gate->CheckHttp(PathOfTarget(message.target()), caller);
+    return status.ok() ? std::nullopt : std::optional(ErrorResponse(status));
+  }
+
   // The body is freed on return, not held while the response streams.
-  HttpReply Handle(Parser::value_type& message) {
+  HttpReply Handle(Parser::value_type& message, const std::string& id) {
     const HttpRequest request{.path = PathOfTarget(message.target()),
                               .body = std::move(message.body()),
-                              .wake = [wakeup = wakeup_] { wakeup->Notify(); }};
+                              .wake = [wakeup = wakeup_] { wakeup->Notify(); },
+                              .id = id};
     return routes_.Handle(message.method_string(), request);
   }
 
@@ -238,10 +240,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
   }
 
-  Task<error_code> ReadRequest(Parser& parser) {
-    const Clock::time_point deadline = After(options_.read_timeout);
+  Task<error_code> ReadUntil(bool (Parser::*is_done)() const, Parser& parser,
+                             Clock::time_point deadline) {
     bool continued = false;
-    while (!parser.is_done()) {
+    while (!(parser.*is_done)()) {
       if (input_.size() > 0) {
         error_code error;
         input_.consume(parser.put(input_.data(), error));
@@ -281,7 +283,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   Task<void> Send(HttpResponse response, Framing framing) {
     DecideKeepAlive(framing);
-    std::string wire = FormatHead(response, framing, response.body.size());
+    std::string wire = FormatHead(response, ReasonOf(response), framing, response.body.size());
     if (!framing.head_only) wire += response.body;
     co_await Write(wire);
   }
@@ -298,7 +300,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
     framing.keep_alive = framing.keep_alive && framing.can_chunk;
     DecideKeepAlive(framing);
-    std::string wire = FormatHead(response, framing, std::nullopt);
+    std::string wire = FormatHead(response, ReasonOf(response), framing, std::nullopt);
     while (true) {
       AppendStreamPart(response.body, done, framing, wire);
       co_await Write(wire);
@@ -319,7 +321,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Only a read shows that the client has closed, so the socket is read while a response is
   // pending.
   void WatchForDisconnect() {
-    socket_.async_wait(Socket::wait_read,
+    socket_.async_wait(read_event_,
                        [self = shared_from_this(), watch = watch_](const error_code& error) {
                          if (!error && watch == self->watch_) self->ReadWhileWatching();
                        });
@@ -344,8 +346,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // Closing with input unread would reset the connection, and could take the response with it.
   Task<void> Linger() {
+    stream_.EndWrites();
     error_code error;
-    std::ignore = socket_.shutdown(Socket::shutdown_send, error);
     const Clock::time_point deadline = After(kLingerTime);
     while (!error) {
       input_.clear();
@@ -356,24 +358,28 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // Waits for input and adds it to input_. It may add nothing.
   Task<error_code> ReadMore(Clock::time_point deadline) {
-    const error_code error = co_await WaitFor(Socket::wait_read, deadline);
+    const error_code error = co_await WaitFor(read_event_, deadline);
     co_return error ? error : ReadAvailable();
   }
 
   error_code ReadAvailable() {
-    error_code error;
-    input_.commit(socket_.read_some(input_.prepare(kReadBytes), error));
-    return error == asio::error::would_block ? error_code() : error;
+    constexpr size_t kSize = SocketStream::kReadBytes;
+    auto* const room = static_cast<char*>(input_.prepare(kSize).data());
+    const auto [state, bytes] = stream_.Read(std::span<char, kSize>(room, kSize));
+    input_.commit(bytes);
+    read_event_ = EventFor(state);
+    return state == SocketStream::State::kClosed ? asio::error::eof : error_code();
   }
 
   // Closes the socket on failure. While the client keeps up, this is one system call and no timer.
   Task<void> Write(std::string_view data) {
     while (!data.empty()) {
-      error_code error;
-      data.remove_prefix(socket_.write_some(asio::buffer(data), error));
-      if (error == asio::error::would_block) {
-        error = co_await WaitFor(Socket::wait_write, After(options_.write_timeout));
-      }
+      const SocketStream::Result result = stream_.Write(data);
+      data.remove_prefix(result.bytes);
+      if (result.state == SocketStream::State::kOk) continue;
+      if (result.state == SocketStream::State::kClosed) co_return Close();
+      const error_code error =
+          co_await WaitFor(EventFor(result.state), After(options_.write_timeout));
       if (error) co_return Close();
     }
   }
@@ -389,6 +395,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   Socket socket_;
+  SocketStream stream_;
+  // What the next read waits for.
+  Socket::wait_type read_event_ = Socket::wait_read;
   const HttpServerOptions& options_;
   const RouteTable& routes_;
   const std::shared_ptr<Wakeup> wakeup_ = std::make_shared<Wakeup>();

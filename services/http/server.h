@@ -15,6 +15,9 @@
 
 namespace baton {
 
+class Gate;
+class TlsCredentials;
+
 struct HttpRequest {
   // Percent-decoded, without the query.
   std::string path;
@@ -22,6 +25,8 @@ struct HttpRequest {
   // Makes the server poll this request's PendingResponse. A copy may be called from any thread and
   // at any time, also after the server is gone. It never blocks on I/O.
   std::function<void()> wake;
+  // The response has it in X-Request-Id.
+  std::string id;
 };
 
 struct HttpResponse {
@@ -76,6 +81,10 @@ struct HttpServerOptions {
   absl::Duration read_timeout = absl::Seconds(60);
   // A client that takes no byte of its response for this long is disconnected.
   absl::Duration write_timeout = absl::Seconds(60);
+  // Null is plain HTTP. With TLS, the process must ignore SIGPIPE.
+  std::shared_ptr<const TlsCredentials> tls;
+  // Sees each request before its body is read, and before any route. Null lets all through.
+  std::shared_ptr<const Gate> gate;
 };
 
 class HttpServer {

@@ -23,7 +23,10 @@ from tests.support.server import (
     write_dummy_model,
 )
 
-COMMANDS = ["serve", "router", "worker", "status", "drain", "chat", "pull", "tokenize", "bench"]
+COMMANDS = [
+    *("serve", "router", "worker", "status", "drain", "chat"),
+    *("pull", "tokenize", "perplexity", "bench"),
+]
 GREEDY = ("--temperature", "0", "--max-tokens", "8")
 
 

@@ -28,7 +28,7 @@ REQUEST_SECONDS = 300
 
 _READY_LINE = re.compile(
     r"^Baton (?:is serving (?P<served>.+)|worker for (?P<worker>.+)|router)"
-    r" at (?P<url>http://\S+) \(gRPC (?P<grpc>\S+)\)$",
+    r" at (?P<url>https?://\S+) \(gRPC (?P<grpc>\S+)\)$",
     re.MULTILINE,
 )
 _SAMPLE = re.compile(r"^(?P<name>[\w:]+)(?:\{(?P<labels>.*)\})? (?P<value>\S+)", re.MULTILINE)
@@ -99,7 +99,7 @@ class Server:
 
     process: subprocess.Popen[bytes]
     model: str  # The served name; empty for a router.
-    url: str  # http://HOST:PORT
+    url: str  # http://HOST:PORT, or https://
     grpc_target: str  # HOST:PORT
     http: httpx.Client  # Takes paths relative to `url`.
     log_path: Path

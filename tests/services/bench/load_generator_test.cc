@@ -189,7 +189,7 @@ TEST(LoadGeneratorTest, RefusesARunThatTheTargetCannotServe) {
               StatusIs(absl::StatusCode::kInvalidArgument, HasSubstr("2049")));
   const TempDir dir;
   EXPECT_THAT(RunLoad({.target = absl::StrCat("unix:", dir.path().string(), "/absent")}),
-              StatusIs(absl::StatusCode::kUnavailable, HasSubstr("cannot list the models")));
+              StatusIs(absl::StatusCode::kUnavailable, HasSubstr("no Baton router answers")));
 }
 
 auto SummaryIs(int64_t count, double mean, double p50, double p90, double p99) {

@@ -108,7 +108,7 @@ class LoopbackTest : public testing::Test {
     StartWorker(0);
     link_.emplace(router_, AddressOf(*worker_));
     server_ = GrpcServer::Start({}, {MakeInferenceService(router_)}).value();
-    stub_ = v1::Inference::NewStub(OpenChannel(AddressOf(*server_)));
+    stub_ = v1::Inference::NewStub(Dialer().Open(AddressOf(*server_)));
     worker_counts_.Take();
   }
 

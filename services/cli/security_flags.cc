@@ -1,0 +1,80 @@
+#include "services/cli/security_flags.h"
+
+#include <utility>
+
+namespace baton {
+namespace {
+
+constexpr char kGroup[] = "Security";
+
+template <typename Field>
+Flag& AddNonEmpty(FlagSet& flags, std::string name, Field& field, std::string type_name,
+                  std::string help) {
+  Flag& flag = flags.Add(std::move(name), field, std::move(help));
+  flag.type_name = std::move(type_name);
+  flag.refuses_empty = true;
+  return flag;
+}
+
+void AddKeyFlags(FlagSet& flags, const std::string& name, KeyOptions& options, std::string help) {
+  options.flag = name;
+  Flag& typed = AddNonEmpty(flags, name, options.values, "KEY", std::move(help));
+  Flag& file = AddNonEmpty(flags, name + "-file", options.file, "FILE",
+                           "The same from a file, one per line; other users cannot see it in `ps`");
+  typed.kind = Flag::Kind::kRepeated;
+  typed.alternative = file.name;
+  file.alternative = typed.name;
+}
+
+void AddTlsFlags(FlagSet& flags, TlsOptions& options, std::string certfile_help,
+                 std::string ca_certs_help) {
+  const std::string& prefix = options.flag_prefix;
+  AddNonEmpty(flags, prefix + "-certfile", options.certfile, "FILE", std::move(certfile_help));
+  AddNonEmpty(flags, prefix + "-keyfile", options.keyfile, "FILE",
+              "Its private key, unless that is in the same file");
+  AddNonEmpty(flags, prefix + "-ca-certs", options.ca_certs, "FILE", std::move(ca_certs_help));
+}
+
+void AddServerNameFlag(FlagSet& flags, ClientSecurity& options) {
+  AddNonEmpty(flags, options.tls.flag_prefix + "-server-name", options.server_name, "NAME",
+              "The name that the other side's certificate must have. Default: its host");
+}
+
+}  // namespace
+
+void AddApiSecurityFlags(FlagSet& flags, ServerSecurity& options) {
+  flags.StartGroup(kGroup);
+  AddKeyFlags(flags, kApiKeyFlag, options.key, "Keys, between commas, of which clients need one");
+  AddKeyFlags(flags, kAdminKeyFlag, options.admin_key, "Keys for `baton status` and `baton drain`");
+  AddTlsFlags(flags, options.tls, "A PEM certificate chain, which turns on TLS on both ports",
+              "Clients need a certificate from one of these authorities");
+}
+
+void AddWorkerLinkFlags(FlagSet& flags, ClientSecurity& options) {
+  flags.StartGroup("Security towards workers");
+  options.tls.flag_prefix = "--worker-ssl";
+  AddKeyFlags(flags, kWorkerTokenFlag, options.key, "The token to show; of several, the first");
+  AddTlsFlags(flags, options.tls, "A PEM certificate chain to show",
+              "Turns on TLS; workers need a certificate from one of these authorities");
+  AddServerNameFlag(flags, options);
+}
+
+void AddWorkerSecurityFlags(FlagSet& flags, ServerSecurity& options) {
+  flags.StartGroup(kGroup);
+  options.tls_covers_http = false;
+  AddKeyFlags(flags, kWorkerTokenFlag, options.key,
+              "Tokens, between commas, of which routers need one");
+  AddTlsFlags(flags, options.tls, "A PEM certificate chain, which turns on TLS on the gRPC port",
+              "Routers need a certificate from one of these authorities");
+}
+
+void AddClientSecurityFlags(FlagSet& flags, const std::string& key_flag, ClientSecurity& options) {
+  flags.StartGroup(kGroup);
+  AddKeyFlags(flags, key_flag, options.key, "The key to show; of several, the first");
+  flags.AddSwitch("--tls", options.force_tls, "Use TLS, and trust the system's authorities");
+  AddTlsFlags(flags, options.tls, "A PEM certificate chain to show",
+              "Use TLS, and trust only these authorities");
+  AddServerNameFlag(flags, options);
+}
+
+}  // namespace baton

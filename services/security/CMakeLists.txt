@@ -1,0 +1,1 @@
+baton_library(baton_security PCH base DEPS OpenSSL::SSL)

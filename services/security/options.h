@@ -1,0 +1,56 @@
+// Keys and certificates as an operator names them; docs/security.md is their manual. Each struct
+// carries the name of its flags, for errors.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace baton {
+
+inline constexpr char kApiKeyFlag[] = "--api-key";
+inline constexpr char kAdminKeyFlag[] = "--admin-key";
+inline constexpr char kWorkerTokenFlag[] = "--worker-token";
+
+// FLAG and FLAG-file.
+struct KeyOptions {
+  std::string flag;
+  // As typed: each holds keys between commas.
+  std::vector<std::string> values;
+  std::string file;
+
+  bool is_set() const { return !values.empty() || !file.empty(); }
+};
+
+// The paths in PREFIX-certfile, PREFIX-keyfile and PREFIX-ca-certs.
+struct TlsOptions {
+  std::string flag_prefix = "--ssl";
+  std::string certfile;
+  // Empty if the key is in `certfile`.
+  std::string keyfile;
+  std::string ca_certs;
+
+  bool is_set() const { return !certfile.empty() || !keyfile.empty() || !ca_certs.empty(); }
+};
+
+struct ServerSecurity {
+  // Opens every call but those of the Admin service.
+  KeyOptions key = {.flag = kApiKeyFlag};
+  KeyOptions admin_key = {.flag = kAdminKeyFlag};
+  TlsOptions tls;
+  // False for a worker, whose HTTP port has only probes and metrics.
+  bool tls_covers_http = true;
+};
+
+struct ClientSecurity {
+  // The first is presented.
+  KeyOptions key;
+  TlsOptions tls;
+  // TLS even if nothing else here asks for it, trusting the system's authorities.
+  bool force_tls = false;
+  // The name that the server's certificate must have. Empty is the host that is dialled.
+  std::string server_name;
+
+  bool uses_tls() const { return force_tls || tls.is_set() || !server_name.empty(); }
+};
+
+}  // namespace baton
