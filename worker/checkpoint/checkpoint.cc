@@ -2,33 +2,20 @@
 
 #include <cstdint>
 
-#include "absl/status/status_macros.h"
 #include "kernels/formats/decode.h"
 #include "kernels/formats/slice.h"
 #include "kernels/sampling_noise.h"
 #include "worker/checkpoint/dummy_checkpoint.h"
+#include "worker/checkpoint/gguf/file.h"
+#include "worker/checkpoint/gguf/gguf_checkpoint.h"
 #include "worker/checkpoint/safetensors_checkpoint.h"
 
 namespace baton {
 
-absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder) {
-  ABSL_ASSIGN_OR_RETURN(SafetensorsFolder files, SafetensorsFolder::Open(folder));
-  Checkpoint checkpoint;
-  checkpoint.old_ = std::make_shared<SafetensorsFolder>(std::move(files));
-  return checkpoint;
-}
-
-absl::StatusOr<WeightPart> Checkpoint::GetMatrix(std::string_view, const MatrixShape&) const {
-  return absl::FailedPreconditionError("use OpenCheckpoint");
-}
-
-absl::StatusOr<std::vector<float>> Checkpoint::GetVector(std::string_view, int) const {
-  return absl::FailedPreconditionError("use OpenCheckpoint");
-}
-
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& path,
                                                            const CheckpointOptions& options) {
   if (options.dummy) return OpenDummyCheckpoint(path, options);
+  if (IsGgufPath(path)) return OpenGgufCheckpoint(path, options.quantization);
   return OpenSafetensorsCheckpoint(path, options.quantization);
 }
 

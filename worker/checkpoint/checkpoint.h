@@ -8,7 +8,6 @@
 #include <cstddef>
 #include <filesystem>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,7 +16,6 @@
 #include "kernels/backend.h"
 #include "kernels/formats/quantized_matrix.h"
 #include "kernels/tensor.h"
-#include "worker/checkpoint/safetensors_folder.h"
 
 namespace baton {
 
@@ -35,31 +33,17 @@ class Checkpoint {
   virtual ~Checkpoint() = default;
 
   // Whether the files have the weight of a module such as "lm_head", in any encoding.
-  virtual bool HasMatrix(std::string_view module) const {
-    return Contains(std::string(module) + ".weight");
-  }
+  virtual bool HasMatrix(std::string_view module) const = 0;
   // Whether the files have a tensor such as "model.norm.weight".
-  virtual bool Contains(std::string_view name) const { return old_->Contains(name); }
+  virtual bool Contains(std::string_view name) const = 0;
 
   // Errors name the tensor that is missing, misshapen or damaged.
   virtual absl::StatusOr<WeightPart> GetMatrix(std::string_view module,
-                                               const MatrixShape& shape) const;
-  virtual absl::StatusOr<std::vector<float>> GetVector(std::string_view name, int size) const;
+                                               const MatrixShape& shape) const = 0;
+  virtual absl::StatusOr<std::vector<float>> GetVector(std::string_view name, int size) const = 0;
 
   // A short text that tells this checkpoint's weights from another's without reading them all.
-  virtual std::string Sample() const { return old_->Sample(); }
-
-  // The size of the tensors in the files, if the weights will take about as much once loaded.
-  virtual std::optional<size_t> stored_bytes() const { return std::nullopt; }
-
-  // The interface before OpenCheckpoint, which goes when its last caller has.
-  static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder);
-  absl::StatusOr<TensorView> Get(std::string_view name, std::span<const int64_t> shape) const {
-    return old_->Get(name, shape);
-  }
-
- private:
-  std::shared_ptr<const SafetensorsFolder> old_;
+  virtual std::string Sample() const = 0;
 };
 
 struct CheckpointOptions {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -14,6 +14,9 @@
 #include "kernels/formats/random_matrix.h"
 #include "kernels/sampling_noise.h"
 #include "worker/checkpoint/config.h"
+#include "worker/checkpoint/gguf/file.h"
+#include "worker/checkpoint/gguf/gguf_checkpoint.h"
+#include "worker/checkpoint/importers/quantization.h"
 
 namespace baton {
 namespace {
@@ -64,10 +67,67 @@ uint64_t SeedOf(std::string_view module) {
   return seed;
 }
 
+// Decides how each matrix is encoded.
+struct Chooser {
+  std::string description;
+  // Nothing for a plain matrix.
+  std::function<absl::StatusOr<std::optional<Scheme>>(std::string_view module, const MatrixShape&)>
+      choose;
+};
+
+absl::StatusOr<Chooser> ChooseByName(const std::filesystem::path& path, const std::string& name) {
+  const std::vector<std::string_view> names = QuantizationNames();
+  if (std::ranges::find(names, name) == names.end()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--quantization ", name, " is unknown; dummy weights can be ", absl::StrJoin(names, ", ")));
+  }
+  ABSL_ASSIGN_OR_RETURN(const Config config, ReadModelConfig(path));
+  ABSL_ASSIGN_OR_RETURN(const Outline outline, ReadOutline(config));
+  const auto choose = [name, outline](std::string_view module,
+                                      const MatrixShape& shape) -> std::optional<Scheme> {
+    const std::optional<Encoding> encoding = ChooseEncoding(name, PlaceOf(module, shape, outline));
+    if (!encoding) return std::nullopt;
+    return Scheme{.encoding = *encoding};
+  };
+  return Chooser{name, choose};
+}
+
+Chooser ChooseByConfig(const Quantization& quantization) {
+  const auto choose = [quantization](
+                          std::string_view module,
+                          const MatrixShape& shape) -> absl::StatusOr<std::optional<Scheme>> {
+    if (shape.is_table || shape.cols % 16 != 0) return std::nullopt;
+    return quantization.PredictScheme({module});
+  };
+  return {quantization.Describe(), choose};
+}
+
+absl::StatusOr<Chooser> ChooseAsGgufFile(const std::filesystem::path& path) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Checkpoint> file, OpenGgufCheckpoint(path, ""));
+  const auto choose = [file](std::string_view module,
+                             const MatrixShape& shape) -> absl::StatusOr<std::optional<Scheme>> {
+    ABSL_ASSIGN_OR_RETURN(const WeightPart part, file->GetMatrix(module, shape));
+    if (part.quantized == nullptr) return std::nullopt;
+    return Scheme{.encoding = part.quantized->encoding()};
+  };
+  return Chooser{file->Sample(), choose};
+}
+
+absl::StatusOr<Chooser> FindChooser(const std::filesystem::path& path, const std::string& name) {
+  if (IsGgufPath(path)) {
+    return name.empty() || name == "gguf" ? ChooseAsGgufFile(path) : ChooseByName(path, name);
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::optional<Quantization> quantization, Quantization::Read(path));
+  if (quantization && (name.empty() || quantization->IsCalled(name))) {
+    return ChooseByConfig(*quantization);
+  }
+  if (!name.empty()) return ChooseByName(path, name);
+  return Chooser{"", [](std::string_view, const MatrixShape&) { return std::nullopt; }};
+}
+
 class DummyCheckpoint final : public Checkpoint {
  public:
-  DummyCheckpoint(DType dtype, std::string quantization, const Outline& outline)
-      : dtype_(dtype), quantization_(std::move(quantization)), outline_(outline) {}
+  DummyCheckpoint(DType dtype, Chooser chooser) : dtype_(dtype), chooser_(std::move(chooser)) {}
 
   bool HasMatrix(std::string_view /*module*/) const override { return false; }
   bool Contains(std::string_view /*name*/) const override { return false; }
@@ -78,8 +138,10 @@ class DummyCheckpoint final : public Checkpoint {
                        .rows = shape.rows,
                        .row_stride = shape.cols,
                        .random_seed = SeedOf(module)};
-    if (const auto encoding = ChooseEncoding(quantization_, PlaceOf(module, shape, outline_))) {
-      part.quantized = RandomQuantizedMatrix(*encoding, shape.rows, shape.cols, part.random_seed);
+    ABSL_ASSIGN_OR_RETURN(const std::optional<Scheme> scheme, chooser_.choose(module, shape));
+    if (scheme) {
+      part.quantized = RandomQuantizedMatrix(scheme->encoding, shape.rows, shape.cols,
+                                             part.random_seed, scheme->act_order);
     }
     return part;
   }
@@ -89,31 +151,20 @@ class DummyCheckpoint final : public Checkpoint {
   }
 
   std::string Sample() const override {
-    return absl::StrCat("random ", NameOf(dtype_), " ", quantization_);
+    return absl::StrCat("random ", NameOf(dtype_), " ", chooser_.description);
   }
-
-  std::optional<size_t> stored_bytes() const override { return std::nullopt; }
 
  private:
   const DType dtype_;
-  const std::string quantization_;
-  const Outline outline_;
+  const Chooser chooser_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDummyCheckpoint(const std::filesystem::path& folder,
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDummyCheckpoint(const std::filesystem::path& path,
                                                                 const CheckpointOptions& options) {
-  const std::string name = absl::AsciiStrToLower(options.quantization);
-  const std::vector<std::string_view> names = QuantizationNames();
-  if (!name.empty() && std::ranges::find(names, name) == names.end()) {
-    return absl::InvalidArgumentError(absl::StrCat("--quantization ", options.quantization,
-                                                   " is unknown; dummy weights can be ",
-                                                   absl::StrJoin(names, ", ")));
-  }
-  ABSL_ASSIGN_OR_RETURN(const Config config, ReadModelConfig(folder));
-  ABSL_ASSIGN_OR_RETURN(const Outline outline, ReadOutline(config));
-  return std::make_unique<DummyCheckpoint>(options.dtype, name, outline);
+  ABSL_ASSIGN_OR_RETURN(Chooser chooser, FindChooser(path, options.quantization));
+  return std::make_unique<DummyCheckpoint>(options.dtype, std::move(chooser));
 }
 
 }  // namespace baton

@@ -9,9 +9,9 @@
 
 namespace baton {
 
-// Encoded as `options.quantization` says, which is any of QuantizationNames; or else as the
-// folder's configuration does.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDummyCheckpoint(const std::filesystem::path& folder,
+// Encoded as `options.quantization` says, which is any of QuantizationNames; or else as the weights
+// at `path` would be, by the configuration of a folder or by the tensors of a GGUF file.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDummyCheckpoint(const std::filesystem::path& path,
                                                                 const CheckpointOptions& options);
 
 }  // namespace baton

@@ -76,4 +76,16 @@ absl::StatusOr<std::optional<std::string>> ReadOptionalText(const std::filesyste
   return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
 }
 
+void AppendSample(std::string_view bytes, std::string& sample) {
+  constexpr size_t kPieces = 32;
+  constexpr size_t kPieceBytes = 128;
+  if (bytes.size() <= kPieces * kPieceBytes) {
+    sample += bytes;
+    return;
+  }
+  for (size_t index = 0; index < kPieces; ++index) {
+    sample += bytes.substr((bytes.size() - kPieceBytes) * index / (kPieces - 1), kPieceBytes);
+  }
+}
+
 }  // namespace baton

@@ -37,4 +37,7 @@ absl::Status RequireFolder(const std::filesystem::path& folder);
 // The contents of a UTF-8 file without its byte-order mark, or nothing if there is no such entry.
 absl::StatusOr<std::optional<std::string>> ReadOptionalText(const std::filesystem::path& path);
 
+// Appends up to 4 KiB from across a tensor's `bytes`, the first and the last included.
+void AppendSample(std::string_view bytes, std::string& sample);
+
 }  // namespace baton

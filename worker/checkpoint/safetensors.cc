@@ -23,9 +23,9 @@ constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 // Nothing for a type that is packed, or newer than this table.
 std::optional<int64_t> ElementBytes(std::string_view dtype) {
   static constexpr std::pair<std::string_view, int64_t> kSizes[] = {
-      {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1},
-      {"U16", 2},  {"I16", 2}, {"F16", 2}, {"BF16", 2},    {"U32", 4},
-      {"I32", 4},  {"F32", 4}, {"U64", 8}, {"I64", 8},     {"F64", 8}};
+      {"BOOL", 1}, {"F8_E8M0", 1}, {"U8", 1},  {"I8", 1},   {"F8_E4M3", 1}, {"F8_E5M2", 1},
+      {"U16", 2},  {"I16", 2},     {"F16", 2}, {"BF16", 2}, {"U32", 4},     {"I32", 4},
+      {"F32", 4},  {"U64", 8},     {"I64", 8}, {"F64", 8}};
   for (const auto& [name, bytes] : kSizes) {
     if (name == dtype) return bytes;
   }
@@ -107,6 +107,13 @@ absl::Status CheckTiling(std::vector<StoredTensor>& tensors, std::string_view da
 }
 
 }  // namespace
+
+std::optional<DType> PlainType(const StoredTensor& tensor) {
+  if (tensor.dtype == "F32") return DType::kF32;
+  if (tensor.dtype == "F16") return DType::kF16;
+  if (tensor.dtype == "BF16") return DType::kBF16;
+  return std::nullopt;
+}
 
 absl::StatusOr<std::vector<StoredTensor>> ParseSafetensors(std::string_view contents,
                                                            std::string_view what) {

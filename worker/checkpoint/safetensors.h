@@ -3,11 +3,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/tensor.h"
 
 namespace baton {
 
@@ -17,6 +19,9 @@ struct StoredTensor {
   std::vector<int64_t> shape;
   std::string_view bytes;
 };
+
+// Nothing unless the tensor is float32, float16 or bfloat16.
+std::optional<DType> PlainType(const StoredTensor& tensor);
 
 // The tensors of a file, pointing into `contents`. They are known to lie inside it without
 // overlapping, and to be as large as their shapes say. `what` names the file in errors.

@@ -10,8 +10,9 @@
 
 namespace baton {
 
-// `quantization` is empty, or agrees with the folder's, or is "fp8" to quantize a plain one.
+// `flag` is --quantization: empty, or a name that agrees with the folder, or "fp8" to quantize a
+// plain one.
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensorsCheckpoint(
-    const std::filesystem::path& folder, std::string_view quantization);
+    const std::filesystem::path& folder, std::string_view flag);
 
 }  // namespace baton

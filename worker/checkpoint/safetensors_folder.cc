@@ -17,9 +17,6 @@ namespace {
 constexpr std::string_view kSingleName = "model.safetensors";
 constexpr std::string_view kIndexName = "model.safetensors.index.json";
 
-constexpr size_t kSamplesPerTensor = 32;
-constexpr size_t kSampleBytes = 128;
-
 // The names of each shard's tensors.
 using ShardIndex = std::map<std::string, absl::flat_hash_set<std::string>>;
 
@@ -118,10 +115,7 @@ absl::StatusOr<TensorView> SafetensorsFolder::Get(std::string_view name,
         absl::StrCat("tensor ", name, " has shape [", absl::StrJoin(tensor.shape, ", "),
                      "], but config.json calls for [", absl::StrJoin(shape, ", "), "]"));
   }
-  const void* data = tensor.bytes.data();
-  if (tensor.dtype == "F32") return TensorView{data, DType::kF32};
-  if (tensor.dtype == "F16") return TensorView{data, DType::kF16};
-  if (tensor.dtype == "BF16") return TensorView{data, DType::kBF16};
+  if (const auto dtype = PlainType(tensor)) return TensorView{tensor.bytes.data(), *dtype};
   return absl::UnimplementedError(absl::StrCat("tensor ", name, " has type ", tensor.dtype,
                                                "; only F32, F16 and BF16 are supported"));
 }
@@ -130,16 +124,7 @@ std::string SafetensorsFolder::Sample() const {
   std::string sample;
   for (const auto& [name, tensor] : tensors_) {
     absl::StrAppend(&sample, name, " ", tensor.dtype, " ", absl::StrJoin(tensor.shape, ","), ":");
-    const std::string_view bytes = tensor.bytes;
-    if (bytes.size() <= kSamplesPerTensor * kSampleBytes) {
-      sample += bytes;
-      continue;
-    }
-    // From the first bytes to the last.
-    for (size_t index = 0; index < kSamplesPerTensor; ++index) {
-      const size_t offset = (bytes.size() - kSampleBytes) * index / (kSamplesPerTensor - 1);
-      sample += bytes.substr(offset, kSampleBytes);
-    }
+    AppendSample(tensor.bytes, sample);
   }
   return sample;
 }

@@ -1,0 +1,1 @@
+baton_test(formats_test DEPS baton_formats)
