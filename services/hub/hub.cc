@@ -7,6 +7,7 @@
 #include <set>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status_macros.h"
@@ -15,10 +16,12 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "proto/json.h"
 #include "services/hub/cache.h"
 #include "services/hub/download.h"
+#include "services/hub/gguf_files.h"
 #include "services/hub/remote_repo.h"
 
 namespace baton {
@@ -30,11 +33,18 @@ constexpr const char* kConfig = "config.json";
 constexpr const char* kTokenizer = "tokenizer.json";
 constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kWeightIndex = "model.safetensors.index.json";
-constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_config.json",
-                                          "special_tokens_map.json", "chat_template.jinja",
-                                          "chat_template.json"};
+constexpr const char* kOptionalFiles[] = {
+    "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja", "chat_template.json",
+    // Where some quantizers describe their work, in place of config.json.
+    "quantize_config.json", "quant_config.json", "hf_quant_config.json"};
 // Without one of these in sight, a model that lacks tokenizer.json would seem to need no tokenizer.
 constexpr const char* kOtherTokenizers[] = {"tokenizer.model", "vocab.json", "tekken.json"};
+
+// Where distributions keep them. libcurl knows only the place on the machine that built it.
+constexpr const char* kCaBundles[] = {"/etc/ssl/certs/ca-certificates.crt",
+                                      "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem",
+                                      "/etc/ssl/cert.pem"};
 
 // The first of the variables that is not empty.
 std::string Environment(std::initializer_list<const char*> names) {
@@ -60,6 +70,8 @@ bool Exists(const fs::path& path) {
 struct ModelName {
   std::string repo;
   std::string revision;
+  // Of a GGUF model; empty for a folder.
+  std::string tag;
 };
 
 bool IsRepoName(std::string_view name) {
@@ -73,23 +85,33 @@ bool IsRepoName(std::string_view name) {
 }
 
 absl::StatusOr<ModelName> ParseModelName(std::string_view model, std::string revision) {
-  const std::string_view repo = model.substr(0, model.find('@'));
+  const std::string_view repo = model.substr(0, model.find_first_of("@:"));
   if (!IsRepoName(repo)) {
-    return absl::NotFoundError(absl::StrCat("there is no folder '", model,
+    return absl::NotFoundError(absl::StrCat("there is no ",
+                                            model.ends_with(".gguf") ? "file '" : "folder '", model,
                                             "', and that is not a Hugging Face name (owner/name)"));
   }
-  if (repo.size() < model.size()) {
-    const std::string_view in_name = model.substr(repo.size() + 1);
-    if (!revision.empty() && revision != in_name) {
+  // What follows `mark`, up to the other mark.
+  const auto field = [model](char mark, char other) -> std::optional<std::string_view> {
+    if (!absl::StrContains(model, mark)) return std::nullopt;
+    const std::string_view rest = model.substr(model.find(mark) + 1);
+    return rest.substr(0, rest.find(other));
+  };
+  const std::optional<std::string_view> tag = field(':', '@');
+  if (tag.has_value() && tag->empty()) {
+    return absl::InvalidArgumentError(absl::StrCat(model, " has no tag after its colon"));
+  }
+  if (const std::optional<std::string_view> in_name = field('@', ':')) {
+    if (!revision.empty() && revision != *in_name) {
       return absl::InvalidArgumentError(absl::StrCat(model, " contradicts revision ", revision));
     }
-    revision = in_name;
+    revision = *in_name;
   }
   if (revision.empty()) revision = "main";
   if (!hub::IsSafeRelativePath(revision)) {
     return absl::InvalidArgumentError(absl::StrCat("'", revision, "' is not a valid revision"));
   }
-  return ModelName{std::string(repo), revision};
+  return ModelName{std::string(repo), revision, std::string(tag.value_or(""))};
 }
 
 absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path) {
@@ -117,8 +139,8 @@ using Provider = absl::FunctionRef<absl::StatusOr<bool>(const std::string& file)
 
 // Asks for each file that serving needs. Small files come first, and config.json last of those, so
 // a snapshot that an interruption cut short never looks usable.
-absl::Status Gather(const std::string& repo, const fs::path& snapshot, bool weights,
-                    Provider provide) {
+absl::Status GatherFolder(const std::string& repo, const fs::path& snapshot, bool weights,
+                          Provider provide) {
   const auto require = [&](const std::string& file, std::string_view remark) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const bool found, provide(file));
     return found ? absl::OkStatus()
@@ -135,12 +157,45 @@ absl::Status Gather(const std::string& repo, const fs::path& snapshot, bool weig
 
   ABSL_ASSIGN_OR_RETURN(const bool is_one_file, provide(kWeights));
   if (is_one_file) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(require(kWeightIndex, " or model.safetensors; Baton reads no other format"));
+  ABSL_RETURN_IF_ERROR(require(kWeightIndex, " or model.safetensors, nor a GGUF file"));
   ABSL_ASSIGN_OR_RETURN(const auto shards, ReadShardNames(snapshot / kWeightIndex));
   for (const std::string& shard : shards) {
     ABSL_RETURN_IF_ERROR(require(shard, ", which its index names"));
   }
   return absl::OkStatus();
+}
+
+// Returns what to load: the snapshot, or the first of the GGUF files that the tag picks from
+// `files`.
+absl::StatusOr<fs::path> Gather(const ModelName& name, const fs::path& snapshot,
+                                const std::set<std::string>& files, bool weights,
+                                Provider provide) {
+  const std::vector<hub::GgufParts> models = hub::FindGgufModels(files);
+  const bool has_folder = files.contains(kWeights) || files.contains(kWeightIndex) ||
+                          (!weights && files.contains(kTokenizer));
+  if (name.tag.empty() && (has_folder || models.empty())) {
+    ABSL_RETURN_IF_ERROR(GatherFolder(name.repo, snapshot, weights, provide));
+    return snapshot;
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto parts, hub::ChooseGgufModel(name.repo, name.tag, models));
+  for (const std::string& part : parts) {
+    if (!files.contains(part))
+      return absl::NotFoundError(absl::StrCat(name.repo, " has no ", part));
+  }
+  for (const std::string& part : parts) ABSL_RETURN_IF_ERROR(provide(part).status());
+  return snapshot / parts.front();
+}
+
+absl::StatusOr<fs::path> ResolveLocal(const fs::path& path) {
+  if (Exists(path / kConfig)) return path;
+  std::vector<std::string> names;
+  for (const hub::GgufParts& model :
+       hub::FindGgufModels(hub::ListFiles(path, /*recursive=*/false))) {
+    names.push_back(model.front());
+  }
+  if (names.size() <= 1) return names.empty() ? path : path / names.front();
+  return absl::InvalidArgumentError(absl::StrCat(
+      path.string(), " holds several GGUF models; name one of ", absl::StrJoin(names, ", ")));
 }
 
 // What to make of a file that is not cached, when the cache has no record of whether the hub has
@@ -152,14 +207,16 @@ std::optional<fs::path> FindInCache(const ModelName& name, const HubOptions& opt
   const hub::RepoCache cache(options.cache_dir, name.repo);
   const std::optional<std::string> commit = cache.FindCommit(name.revision);
   if (!commit.has_value()) return std::nullopt;
-  fs::path snapshot = cache.Snapshot(*commit);
+  const fs::path snapshot = cache.Snapshot(*commit);
   const auto provide = [&](const std::string& file) -> absl::StatusOr<bool> {
     if (Exists(snapshot / file)) return true;
     if (!cache.IsOnHub(*commit, file).value_or(unknown == Unknown::kMayExist)) return false;
     return absl::NotFoundError(file);
   };
-  if (!Gather(name.repo, snapshot, options.weights, provide).ok()) return std::nullopt;
-  return snapshot;
+  absl::StatusOr<fs::path> found = Gather(
+      name, snapshot, hub::ListFiles(snapshot, /*recursive=*/true), options.weights, provide);
+  if (!found.ok()) return std::nullopt;
+  return *std::move(found);
 }
 
 absl::StatusOr<fs::path> Pull(const ModelName& name, const HubOptions& options) {
@@ -176,11 +233,11 @@ absl::StatusOr<fs::path> Pull(const ModelName& name, const HubOptions& options) 
     ABSL_RETURN_IF_ERROR(hub::Download(description, remote, cache, options));
     return true;
   };
-  fs::path snapshot = cache.Snapshot(listing.commit);
-  ABSL_RETURN_IF_ERROR(Gather(name.repo, snapshot, options.weights, provide));
+  ABSL_ASSIGN_OR_RETURN(fs::path path, Gather(name, cache.Snapshot(listing.commit), listing.files,
+                                              options.weights, provide));
   // Last, so that the older snapshot stays in use until this one is complete.
   ABSL_RETURN_IF_ERROR(cache.SaveCommit(name.revision, listing.commit));
-  return snapshot;
+  return path;
 }
 
 }  // namespace
@@ -203,6 +260,9 @@ HubOptions HubOptions::FromEnvironment() {
       absl::AsciiStrToLower(Environment({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
   options.offline = offline == "1" || offline == "on" || offline == "yes" || offline == "true";
   options.ca_bundle = Environment({"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"});
+  for (const char* bundle : kCaBundles) {
+    if (options.ca_bundle.empty() && Exists(bundle)) options.ca_bundle = bundle;
+  }
   if (int seconds = 0;
       absl::SimpleAtoi(Environment({"HF_HUB_DOWNLOAD_TIMEOUT"}), &seconds) && seconds > 0) {
     options.stall_timeout = std::chrono::seconds(seconds);
@@ -212,7 +272,7 @@ HubOptions HubOptions::FromEnvironment() {
 
 absl::StatusOr<fs::path> ResolveModel(std::string_view model, const HubOptions& options) {
   if (Exists(model)) {
-    if (options.revision.empty()) return fs::path(model);
+    if (options.revision.empty()) return ResolveLocal(model);
     return absl::InvalidArgumentError(
         absl::StrCat(model, " is a local path, so it has no revision ", options.revision));
   }

@@ -1,5 +1,7 @@
-// Turns the MODEL of a command line into a local folder, downloading it from the Hugging Face Hub
-// if need be. The cache is the one that huggingface_hub uses, and each reads what the other wrote.
+// Turns the MODEL of a command line into a local folder or GGUF file, downloading it from the
+// Hugging Face Hub if need be. The cache is the one that huggingface_hub uses, and each reads what
+// the other wrote.
+//
 // Calls block; any number of threads and processes may resolve at once, even the same model.
 #pragma once
 
@@ -43,7 +45,7 @@ struct HubOptions {
 
   // A branch, tag or commit. Empty means the one in "owner/name@revision", or else "main".
   std::string revision;
-  // False fetches only the configuration, tokenizer and template files.
+  // False fetches only the configuration, tokenizer and template files, or the GGUF that has them.
   bool weights = true;
   // Asks the hub for the revision's newest commit even if the cache could serve, as `pull` does.
   bool refresh = false;
@@ -57,8 +59,11 @@ struct HubOptions {
   std::function<void(const DownloadProgress&)> on_progress;
 };
 
-// `model` is a path that exists, which is returned as it is, or a name on the hub: "owner/name" or
-// "owner/name@revision". A name whose files are all cached is resolved without the network.
+// `model` is a path that exists, or a name on the hub: "owner/name", with ":tag" to pick a GGUF
+// model and "@revision" in either order. A path is returned as it is, but for a folder with no
+// config.json, which stands for its one GGUF model. A name whose files are all cached is resolved
+// without the network.
+//
 // NOT_FOUND is an unknown model, revision or folder; PERMISSION_DENIED a gated model or a refused
 // token; RESOURCE_EXHAUSTED a full disk; UNAVAILABLE a hub out of reach; DATA_LOSS a wrong
 // checksum.

@@ -266,9 +266,97 @@ def test_refusals_say_what_to_do(hub, client):
 
 def test_a_model_in_another_format_is_named_as_such(hub, client):
     hub.publish({**TEXT_FILES, **UNNEEDED})
-    assert "or model.safetensors; Baton reads no other format" in client.error()
+    assert "or model.safetensors, nor a GGUF file" in client.error()
     hub.publish(UNNEEDED)
     assert "has no config.json" in client.error()
+
+
+def test_the_side_files_of_quantizers_are_fetched(hub, client):
+    sides = dict.fromkeys(
+        ["quantize_config.json", "quant_config.json", "hf_quant_config.json"], b"{}"
+    )
+    hub.publish({**NEEDED, **sides})
+    assert contents(client.resolve()) == {**NEEDED, **sides}
+
+
+SPLIT = [f"Q6_K/tiny-Q6_K-0000{part}-of-00003.gguf" for part in (1, 2, 3)]
+GGUF_NAMES = [
+    *(f"tiny-{tag}.gguf" for tag in ["Q4_K", "Q4_K_M", "Q4_K_M-imat", "IQ4_NL", "BF16", "Q2_K"]),
+    *["tiny.f16.gguf", "mmproj-tiny-f16.gguf", "tiny-base-Q8_0.gguf", "tiny-chat-Q8_0.gguf"],
+    *["tiny-Q2_K-00001-of-00002.gguf", "tiny-Q2_K-00002-of-00002.gguf", *SPLIT],
+]
+GGUF_FILES = {name: name.encode() for name in [*GGUF_NAMES, "README.md", "config.json"]}
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        ("Q4_K_M", ["tiny-Q4_K_M.gguf"]),
+        ("q4_k", ["tiny-Q4_K.gguf"]),
+        ("F16", ["tiny.f16.gguf"]),
+        ("Q2_K", ["tiny-Q2_K.gguf"]),
+        ("chat-Q8_0", ["tiny-chat-Q8_0.gguf"]),
+        ("tiny-base-Q8_0.gguf", ["tiny-base-Q8_0.gguf"]),
+        ("Q6_K", SPLIT),
+    ],
+)
+def test_a_tag_fetches_one_gguf_model_and_then_needs_no_network(hub, client, tag, names):
+    snapshot = client.repo / "snapshots" / hub.publish(GGUF_FILES)
+    assert client.resolve(model=f"{REPO}:{tag}") == snapshot / names[0]
+    assert contents(snapshot) == {name: GGUF_FILES[name] for name in names}
+
+    hub.requests.clear()
+    assert client.resolve(model=f"{REPO}:{tag}") == snapshot / names[0]
+    assert client.resolve(model=f"{REPO}:{tag}", HF_HUB_OFFLINE="1") == snapshot / names[0]
+    assert hub.requests == []
+    assert "is not complete" in client.error(model=f"{REPO}:IQ4_NL", HF_HUB_OFFLINE="1")
+
+
+def test_a_tag_that_does_not_pick_one_model_lists_those_that_would(hub, client):
+    hub.publish(GGUF_FILES)
+    missing = client.error(model=f"{REPO}:Q5_K_M")
+    assert missing.startswith(f"NOT_FOUND: {REPO} has no Q5_K_M; write {REPO}:TAG with one of ")
+    tags = missing.split("one of ")[1]
+    assert client.error().endswith(f"holds GGUF files; write {REPO}:TAG with one of {tags}")
+    assert client.error(model=f"{REPO}:Q8_0").endswith(
+        "one of tiny-base-Q8_0.gguf, tiny-chat-Q8_0.gguf"
+    )
+    assert "no tag after its colon" in client.error(model=f"{REPO}:")
+    assert weight_ranges(hub) == []
+    assert len({client.resolve(model=f"{REPO}:{tag}") for tag in tags.split(", ")}) == 10
+
+
+def test_a_split_model_is_used_only_whole(hub, client):
+    hub.publish(GGUF_FILES)
+    first = client.resolve(model=f"{REPO}:Q6_K")
+    last = first.with_name(Path(SPLIT[-1]).name)
+    last.unlink()
+    assert "is not complete" in client.error(model=f"{REPO}:Q6_K", HF_HUB_OFFLINE="1")
+    assert client.resolve(model=f"{REPO}:Q6_K") == first
+    assert last.exists()
+
+    hub.publish(dict.fromkeys(SPLIT[:2], b"x"))
+    assert client.error("--refresh", model=f"{REPO}:Q6_K").endswith(f"has no {SPLIT[2]}")
+
+
+def test_a_tag_goes_with_a_revision_and_beside_safetensors(hub, client):
+    assert client.error(model=f"{REPO}:Q4_K") == f"NOT_FOUND: {REPO} has no GGUF model"
+    commit = hub.publish({**GGUF_FILES, **NEEDED}, "v2")
+    for model in [f"{REPO}:Q4_K@v2", f"{REPO}@v2:Q4_K"]:
+        assert client.resolve(model=model).parts[-2:] == (commit, "tiny-Q4_K.gguf")
+    assert client.resolve(model=f"{REPO}@v2").name == commit
+
+
+def test_a_folder_without_a_config_stands_for_its_one_gguf_model(client, tmp_path):
+    for name in ["a-00001-of-00002.gguf", "a-00002-of-00002.gguf"]:
+        (tmp_path / name).touch()
+    assert client.resolve(model=str(tmp_path)) == tmp_path / "a-00001-of-00002.gguf"
+    (tmp_path / "b.gguf").touch()
+    assert client.error(model=str(tmp_path)).endswith("name one of a-00001-of-00002.gguf, b.gguf")
+    assert client.resolve(model=str(tmp_path / "b.gguf")) == tmp_path / "b.gguf"
+    (tmp_path / "config.json").touch()
+    assert client.resolve(model=str(tmp_path)) == tmp_path
+    assert "there is no file" in client.error(model=str(tmp_path / "c.gguf"))
 
 
 def test_a_file_too_large_for_the_disk_is_refused_before_it_starts(hub, client):

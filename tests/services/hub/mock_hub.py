@@ -38,19 +38,20 @@ def sha256(data: bytes) -> str:
 
 
 def is_large(name: str) -> bool:
-    return name.endswith((".safetensors", ".bin"))
+    return name.endswith((".safetensors", ".bin", ".gguf"))
 
 
 class MockHub:
     """Serves within a `with`. `tamper` may change any reply before it is sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: str = "127.0.0.1") -> None:
+        self._host = host
         self.commits: dict[str, dict[str, bytes]] = {}
         self.refs: dict[str, str] = {}
         self.requests: list[Request] = []
         self.tamper: Callable[[Request, Reply], Reply] = lambda _, reply: reply
         self._servers = [self._listen(to_storage=False), self._listen(to_storage=True)]
-        self.url, self._storage_url = (f"http://127.0.0.1:{s.server_port}" for s in self._servers)
+        self.url, self._storage_url = (f"http://{host}:{s.server_port}" for s in self._servers)
 
     def __enter__(self) -> Self:
         for server in self._servers:
@@ -89,7 +90,7 @@ class MockHub:
             def log_message(self, format: str, *args: object) -> None:
                 pass
 
-        return ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        return ThreadingHTTPServer((self._host, 0), Handler)
 
     def _answer(self, request: Request) -> Reply:
         path = urlsplit(request.path).path
