@@ -10,6 +10,7 @@
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -72,18 +73,12 @@ bool HasJinjaTag(std::string_view text) {
 
 absl::StatusOr<std::string> ReadChatTemplate(const std::string& flag) {
   if (flag.empty() || HasJinjaTag(flag)) return flag;
-  // A stream, so that a pipe will do as well as a file.
-  const std::ifstream file(flag, std::ios::binary);
-  if (!file) return absl::ErrnoToStatus(errno, absl::StrCat("--chat-template: cannot open ", flag));
-  std::ostringstream contents;
-  contents << file.rdbuf();
-  const std::string text = std::move(contents).str();
-  ABSL_RETURN_IF_ERROR(RequireUtf8(text, absl::StrCat("--chat-template: ", flag)));
+  ABSL_ASSIGN_OR_RETURN(std::string text, ReadFlagFile("--chat-template", flag));
   if (!HasJinjaTag(text)) {
     return absl::InvalidArgumentError(
         absl::StrCat("--chat-template: ", flag, " holds no Jinja template in UTF-8"));
   }
-  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
+  return text;
 }
 
 // A router only warns of a model's own broken template, since completions still work. The
@@ -127,6 +122,19 @@ absl::StatusOr<EngineOptions> ResolveEngineOptions(const ModelOptions& options) 
   const Fetch fetch = engine.load_format == LoadFormat::kDummy ? Fetch::kTextFiles : Fetch::kAll;
   ABSL_ASSIGN_OR_RETURN(engine.model_folder, FetchModel(options.source, fetch));
   return engine;
+}
+
+absl::StatusOr<std::string> ReadFlagFile(std::string_view flag, const std::string& path) {
+  const std::ifstream file(path, std::ios::binary);
+  if (!file) return absl::ErrnoToStatus(errno, absl::StrCat(flag, ": cannot open ", path));
+  if (std::error_code error; std::filesystem::is_directory(path, error)) {
+    return absl::InvalidArgumentError(absl::StrCat(flag, ": ", path, " is a folder"));
+  }
+  std::ostringstream contents;
+  contents << file.rdbuf();
+  const std::string text = std::move(contents).str();
+  ABSL_RETURN_IF_ERROR(RequireUtf8(text, absl::StrCat(flag, ": ", path)));
+  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
 }
 
 }  // namespace baton

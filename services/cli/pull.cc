@@ -9,9 +9,9 @@
 namespace baton {
 
 absl::Status Run(const PullCommand& command) {
-  ABSL_ASSIGN_OR_RETURN(const std::filesystem::path folder,
+  ABSL_ASSIGN_OR_RETURN(const std::filesystem::path model,
                         FetchModel(command.source, Fetch::kNewest));
-  return Print(folder.string() + "\n");
+  return Print(model.string() + "\n");
 }
 
 }  // namespace baton

@@ -13,17 +13,19 @@
 #include "services/cli/commands.h"
 #include "services/cli/console.h"
 #include "services/cli/model_setup.h"
+#include "worker/checkpoint/gguf/file.h"
 #include "worker/checkpoint/model_card.h"
 
 namespace baton {
 
 absl::Status Run(const TokenizeCommand& command) {
-  ABSL_ASSIGN_OR_RETURN(const std::filesystem::path folder,
+  ABSL_ASSIGN_OR_RETURN(const std::filesystem::path model,
                         FetchModel(command.source, Fetch::kTextFiles));
-  ABSL_ASSIGN_OR_RETURN(const v1::TextAssets assets, ReadTextAssets(folder));
+  ABSL_ASSIGN_OR_RETURN(const v1::TextAssets assets, ReadTextAssets(model));
   // The byte vocabulary that stands in for a missing tokenizer would pass for this model's ids.
   if (assets.tokenizer_json().empty()) {
-    return absl::NotFoundError(absl::StrCat(folder.string(), " has no tokenizer.json"));
+    return absl::NotFoundError(absl::StrCat(
+        model.string(), IsGgufPath(model) ? " has no vocabulary" : " has no tokenizer.json"));
   }
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Tokenizer> tokenizer, Tokenizer::Create(assets));
   ABSL_ASSIGN_OR_RETURN(const std::string text, ReadStandardInput());

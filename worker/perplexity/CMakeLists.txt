@@ -1,0 +1,1 @@
+baton_library(baton_perplexity PCH messages DEPS baton_engine)
