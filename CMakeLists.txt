@@ -34,6 +34,7 @@ add_subdirectory(kernels)
 add_subdirectory(worker)
 add_subdirectory(router)
 add_subdirectory(services)
+add_subdirectory(deploy/package)
 
 if(BATON_TESTS)
   enable_testing()

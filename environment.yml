@@ -10,6 +10,7 @@ dependencies:
   - ninja
   - ccache
   - pkg-config
+  - patchelf
   - libgrpc=1.83
   - libprotobuf=7.35
   - libabseil=20260526

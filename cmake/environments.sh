@@ -66,10 +66,10 @@ configure_ucx() {
   mv "$file.new" "$file"
 }
 
-# Whether this nvcc belongs to a toolkit that is new enough: 12.8 or later.
+# Whether this nvcc belongs to a toolkit that is new enough: 12.9 or later.
 is_recent_nvcc() {
   [[ $("$1" --version 2>/dev/null) =~ release\ ([0-9]+)\.([0-9]+) ]] &&
-    ((BASH_REMATCH[1] * 100 + BASH_REMATCH[2] >= 1208))
+    ((BASH_REMATCH[1] * 100 + BASH_REMATCH[2] >= 1209))
 }
 
 # Prints the path of the host's nvcc, or else of one installed from conda-forge.

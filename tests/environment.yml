@@ -1,4 +1,4 @@
-# Independent references, clients and linters for the tests. `./dev` installs these into .env/test.
+# Independent references and clients for the tests. `./dev` installs these into .env/test.
 name: baton-test
 channels:
   - conda-forge
@@ -18,7 +18,10 @@ dependencies:
   - psutil
   - pytest=9
   - pytest-timeout
+  - pytest-xdist
+  - pyyaml
   - prometheus_client
-  - gguf
   - ml_dtypes
   - pip
+  - pip:
+      - gguf==0.19.0

@@ -11,4 +11,5 @@ dependencies:
   - python>=3.12
   - ruff=0.16
   - mypy=1.20
+  - types-pyyaml
   - shellcheck=0.11
