@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "kernels/formats/small_float.h"
 #include "kernels/tensor.h"
 
 namespace baton {
@@ -33,6 +34,7 @@ inline float LoadElement(const void* array, DType dtype, int64_t index) {
     std::memcpy(&value, address, sizeof(value));
     return value;
   }
+  if (dtype == DType::kFp8) return IsE4M3Nan(*address) ? NAN : E4M3ToFloat(*address);
   uint16_t bits = 0;
   std::memcpy(&bits, address, sizeof(bits));
   return dtype == DType::kBF16 ? Bf16ToFloat(bits) : F16ToFloat(bits);
@@ -42,6 +44,10 @@ inline void StoreElement(void* array, DType dtype, int64_t index, float value) {
   char* address = static_cast<char*>(array) + index * SizeOf(dtype);
   if (dtype == DType::kF32) {
     std::memcpy(address, &value, sizeof(value));
+    return;
+  }
+  if (dtype == DType::kFp8) {
+    *address = static_cast<char>(std::isnan(value) ? 0x7F : FloatToE4M3(value));
     return;
   }
   const uint16_t bits = dtype == DType::kBF16 ? FloatToBf16(value) : FloatToF16(value);

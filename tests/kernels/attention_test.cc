@@ -55,9 +55,9 @@ class AttentionTest : public OpTest {
   // Plans once, as a step does, then attends twice in a row with each window.
   void Check(const BatchShape& shape, const std::vector<int>& windows = {0}) {
     const HostBatch batch(shape, random_);
-    const HostMatrix cache = RandomCache(batch, heads_, dtype(), random_);
+    const HostMatrix cache = RandomCache(batch, heads_, kv_dtype(), random_);
     const DeviceBatch device_batch(backend(), batch);
-    const DeviceMatrix device_cache(backend(), dtype(), cache);
+    const DeviceMatrix device_cache(backend(), kv_dtype(), cache);
     backend().PlanAttention(device_batch.view());
     for (const int window : windows) {
       SCOPED_TRACE(absl::StrFormat("%d/%d heads of %d, window %d, %s", heads_.num_heads,
@@ -186,7 +186,7 @@ TEST_P(AttentionTest, ReplaysFromAGraphWithOtherLengths) {
   Use(kModelHeads[1]);
   const HostBatch largest({.decodes = {1000, 1000, 1000, 1000}}, random_);
   DeviceBatch device_batch(backend(), largest);
-  DeviceMatrix device_cache(backend(), dtype(), heads_.CacheRows(largest.num_blocks),
+  DeviceMatrix device_cache(backend(), kv_dtype(), heads_.CacheRows(largest.num_blocks),
                             heads_.head_dim);
   DeviceMatrix device_qkv(backend(), dtype(), largest.num_tokens(), heads_.qkv_cols());
   DeviceMatrix out = NewOutput(largest.num_tokens());
@@ -203,7 +203,7 @@ TEST_P(AttentionTest, ReplaysFromAGraphWithOtherLengths) {
                                                          {.decodes = {3500, 0, 0, 0}},
                                                          {.decodes = {300, 900, 16, 0}}}) {
     const HostBatch batch(shape, random_);
-    const HostMatrix cache = RandomCache(batch, heads_, dtype(), random_);
+    const HostMatrix cache = RandomCache(batch, heads_, kv_dtype(), random_);
     const HostMatrix qkv = AimedQueries(batch, heads_, cache, scale_, 0, dtype(), random_);
     device_batch.Write(batch);
     device_cache.Write(cache);
@@ -214,6 +214,19 @@ TEST_P(AttentionTest, ReplaysFromAGraphWithOtherLengths) {
         Compare(out.Read(), ReferenceAttention(qkv, cache, batch, heads_, scale_, 0, dtype())))
         << Describe(shape);
   }
+}
+
+TEST_P(AttentionTest, ReadsAnFp8Cache) {
+  fp8_kv_cache_ = true;
+  for (const Heads& heads : kSmallHeads) {
+    Use(heads);
+    ASSERT_EQ(kv_dtype(), DType::kFp8);
+    Check({.decodes = {1, 17, 0, 2500}}, {0, 20});
+    Check({.decodes = {300}, .prefills = {{17, 0}, {1, 40}, {140, 265}}}, {0, 150});
+  }
+  // More tiles than a GPU has SMs, and two blocks for each KV head's decoding queries.
+  Use({20, 1, 128});
+  Check({.decodes = {40}, .prefills = std::vector<PrefillShape>(140, {1, 2})});
 }
 
 class OddAttentionTest : public AttentionTest {};
@@ -231,14 +244,15 @@ class InvariantAttentionTest : public AttentionTest {
   // Compares a whole prompt's outputs with those of pieces of it.
   void CheckChunks(const Heads& heads) {
     constexpr int kLength = 600;
+    Use(heads);
     const HostMatrix qkv = random_.Normals(kLength, heads.qkv_cols(), dtype());
     const HostBatch whole({.prefills = {{kLength, 0}}}, random_);
-    const HostMatrix cache = RandomCache(whole, heads, dtype(), random_);
+    const HostMatrix cache = RandomCache(whole, heads, kv_dtype(), random_);
     const auto run = [&](HostBatch batch, int window, int num_threads) {
       Use(heads, num_threads);
       batch.block_tables = whole.block_tables;
       const DeviceBatch device_batch(backend(), batch);
-      const DeviceMatrix device_cache(backend(), dtype(), cache);
+      const DeviceMatrix device_cache(backend(), kv_dtype(), cache);
       const DeviceMatrix device_qkv(backend(), dtype(), GatherRows(qkv, batch.positions));
       const DeviceMatrix out = NewOutput(batch.num_tokens());
       backend().PlanAttention(device_batch.view());
@@ -263,6 +277,8 @@ BATON_INSTANTIATE_OP_TEST(InvariantAttentionTest, InvariantBackends());
 TEST_P(InvariantAttentionTest, OutputsDependOnNeitherChunkingNorThreads) {
   for (const Heads& heads : kSmallHeads) CheckChunks(heads);
   if (GetParam().cpu_target != 0) CheckChunks({6, 2, 72});
+  fp8_kv_cache_ = true;
+  CheckChunks(kSmallHeads[1]);
 }
 
 }  // namespace

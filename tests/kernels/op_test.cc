@@ -76,7 +76,8 @@ void OpTest::Restart(const Heads& heads, int num_threads) {
                               .head_dim = heads.head_dim,
                               .max_num_tokens = kMaxNumTokens,
                               .max_num_seqs = kMaxNumSeqs,
-                              .batch_invariant = GetParam().batch_invariant}));
+                              .batch_invariant = GetParam().batch_invariant,
+                              .fp8_kv_cache = fp8_kv_cache_}));
 }
 
 Backend& OpTest::backend() {

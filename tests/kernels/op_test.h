@@ -50,8 +50,10 @@ class OpTest : public testing::TestWithParam<BackendKind> {
 
   Backend& backend();
   DType dtype() { return backend().activation_dtype(); }
+  DType kv_dtype() { return backend().kv_dtype(); }
 
   Random random_{1};
+  bool fp8_kv_cache_ = false;  // For the next Restart.
 
  private:
   std::unique_ptr<Backend> backend_;

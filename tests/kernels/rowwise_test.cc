@@ -6,6 +6,7 @@
 
 #include "absl/status/status_matchers.h"
 #include "absl/strings/str_format.h"
+#include "gmock/gmock.h"
 #include "tests/kernels/op_test.h"
 #include "tests/kernels/support/device_array.h"
 #include "tests/kernels/support/reference.h"
@@ -15,7 +16,7 @@ namespace {
 
 class EmbedTest : public OpTest {
  protected:
-  void Check(int rows, int cols, DType table_dtype, bool with_positions) {
+  void Check(int rows, int cols, DType table_dtype, bool with_positions, int first_token = 0) {
     SCOPED_TRACE(absl::StrFormat("%d x %d from %s", rows, cols, NameOf(table_dtype)));
     constexpr int kVocabulary = 1001;
     constexpr int kNumPositions = 70;
@@ -29,7 +30,11 @@ class EmbedTest : public OpTest {
     token_table[indices.back()] = kVocabulary - 1;
     const std::vector<int32_t> positions = random_.Integers(rows, kNumPositions);
 
-    const LoadedWeight weight = LoadParts(backend(), table);
+    // A shard holds all but so many rows at either end.
+    HostMatrix held(kVocabulary - 2 * first_token, cols);
+    std::copy_n(table[0].values[first_token].begin(), held.values.size(), held.values.begin());
+
+    const LoadedWeight weight = LoadParts(backend(), std::vector<HostPart>{{held, table_dtype}});
     const LoadedWeight position_weight = LoadParts(backend(), position_table);
     const DeviceArray device_token_table(backend(), token_table);
     const DeviceArray device_indices(backend(), indices);
@@ -40,10 +45,15 @@ class EmbedTest : public OpTest {
                      .token_table = device_token_table.data(),
                      .token_indices = device_indices.data(),
                      .position_table = with_positions ? position_weight.weight : Weight(),
-                     .positions = with_positions ? device_positions.data() : nullptr});
+                     .positions = with_positions ? device_positions.data() : nullptr,
+                     .first_token = first_token});
 
     HostMatrix expected =
         GatherRows(GatherRows(StackParts(backend(), table), token_table), indices);
+    for (int row = 0; row < rows; ++row) {
+      const int entry = token_table[indices[row]] - first_token;
+      if (entry < 0 || entry >= held.rows) std::ranges::fill(expected[row], 0);
+    }
     if (with_positions) {
       const HostMatrix added = GatherRows(StackParts(backend(), position_table), positions);
       expected = RoundedSum(expected, added, dtype());
@@ -62,6 +72,11 @@ TEST_P(EmbedTest, ReadsRowsThroughTheTokenTable) {
 TEST_P(EmbedTest, AddsPositions) {
   Check(1, 72, DType::kF32, /*with_positions=*/true);
   Check(33, 768, DType::kBF16, /*with_positions=*/true);
+}
+
+TEST_P(EmbedTest, GivesZerosForTheTokensOfOtherShards) {
+  Check(40, 72, DType::kBF16, /*with_positions=*/false, /*first_token=*/300);
+  Check(40, 72, DType::kBF16, /*with_positions=*/true, /*first_token=*/300);
 }
 
 struct NormCase {
@@ -167,7 +182,8 @@ class RopeStoreTest : public OpTest {
 
     const DeviceBatch device_batch(backend(), batch);
     const DeviceMatrix qkv(backend(), dtype(), inputs.qkv);
-    const DeviceMatrix cache(backend(), dtype(), heads.CacheRows(batch.num_blocks), heads.head_dim);
+    const DeviceMatrix cache(backend(), kv_dtype(), heads.CacheRows(batch.num_blocks),
+                             heads.head_dim);
     const DeviceArray cos_sin(backend(), inputs.cos_sin.values);
     const DeviceArray query_gain(backend(), inputs.query_gain);
     const DeviceArray key_gain(backend(), inputs.key_gain);
@@ -180,7 +196,10 @@ class RopeStoreTest : public OpTest {
                          .key_gain = key_gain.data(),
                          .epsilon = inputs.epsilon});
 
-    const RopeOutputs expected = ReferenceRopeStore(inputs, batch, heads, dtype());
+    RopeOutputs expected = ReferenceRopeStore(inputs, batch, heads, dtype());
+    if (fp8_kv_cache_) {
+      for (Estimate& cell : expected.cache.cells) cell = cell.RoundedTo(DType::kFp8);
+    }
     const HostMatrix rows = qkv.Read();
     HostMatrix queries(rows.rows, expected.queries.cols);
     for (int row = 0; row < rows.rows; ++row) {
@@ -201,6 +220,31 @@ TEST_P(RopeStoreTest, WritesQueriesAndOnlyItsOwnSlots) {
       Check(heads, shape, normalise, /*rotate=*/false);
     }
   }
+}
+
+TEST_P(RopeStoreTest, RoundsToAnFp8Cache) {
+  fp8_kv_cache_ = true;
+  for (const Heads& heads : {Heads{9, 3, 64}, Heads{8, 2, 128}, Heads{1, 1, 256}}) {
+    Restart(heads);
+    Check(heads, {.decodes = {17, 0}, .prefills = {{20, 27}}}, /*normalise=*/true, /*rotate=*/true);
+  }
+}
+
+TEST_P(RopeStoreTest, SaturatesAnFp8Cache) {
+  fp8_kv_cache_ = true;
+  const Heads heads{1, 1, 64};
+  Restart(heads);
+  const HostBatch batch({.decodes = {1}}, random_);
+  HostMatrix values(1, heads.qkv_cols(), 1000);
+  std::ranges::fill(values[0].last(heads.head_dim), -512);
+  const DeviceBatch device_batch(backend(), batch);
+  const DeviceMatrix qkv(backend(), dtype(), values);
+  const DeviceMatrix cache(backend(), kv_dtype(), heads.CacheRows(batch.num_blocks),
+                           heads.head_dim);
+  backend().RopeStore({qkv.view(), device_batch.view(), heads.AsCache(cache.view()), 1});
+  const HostMatrix stored = cache.Read();
+  EXPECT_THAT(stored[heads.KeyRow(batch.slots[0], 0)], testing::Each(448));
+  EXPECT_THAT(stored[heads.ValueRow(batch.slots[0], 0)], testing::Each(-448));
 }
 
 TEST_P(RopeStoreTest, HandlesOneTokenOfManyHeads) {

@@ -82,8 +82,9 @@ HostMatrix Random::Normals(int rows, int cols, DType dtype, float stddev, float 
 }
 
 float RoundTo(DType dtype, float value) {
-  if (dtype == DType::kF32) return value;
-  return dtype == DType::kBF16 ? Bf16ToFloat(FloatToBf16(value)) : F16ToFloat(FloatToF16(value));
+  float stored = 0;
+  StoreElement(&stored, dtype, 0, value);
+  return LoadElement(&stored, dtype, 0);
 }
 
 HostMatrix RoundTo(DType dtype, HostMatrix matrix) {
@@ -92,8 +93,9 @@ HostMatrix RoundTo(DType dtype, HostMatrix matrix) {
 }
 
 Estimate Estimate::RoundedTo(DType dtype) const {
-  // Half the spacing of float16's subnormals; the other types' are too small to matter.
-  const double underflow = dtype == DType::kF16 ? 0x1p-25 : 0;
+  // Half the spacing of the subnormals, where it is large enough to matter.
+  double underflow = dtype == DType::kF16 ? 0x1p-25 : 0;
+  if (dtype == DType::kFp8) underflow = 0x1p-10;
   return {value, error + (std::abs(value) + error) * UnitRoundoff(dtype) + underflow};
 }
 

@@ -50,6 +50,7 @@ HostMatrix RoundTo(DType dtype, HostMatrix matrix);
 // The largest relative error of rounding to `dtype`.
 constexpr double UnitRoundoff(DType dtype) {
   if (dtype == DType::kF32) return 0x1p-24;
+  if (dtype == DType::kFp8) return 0x1p-4;
   return dtype == DType::kF16 ? 0x1p-11 : 0x1p-8;
 }
 
