@@ -10,11 +10,9 @@ Each test starts its own small server, so with pytest-xdist they can share a GPU
 
 import contextlib
 import functools
-import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -23,19 +21,26 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from tests.support.server import BASE_MODEL, CHAT_MODEL, Argument, Server, device, find_model, serve
-from tests.support.tiny_models import TINY_MODELS, VOCAB_SIZE, write_tiny_model
+from tests.support.parity import (
+    CPU_TOLERANCE,
+    NUM_NEW_TOKENS,
+    ON_CPU,
+    ROUNDING_ALLOWANCE,
+    Errors,
+    Run,
+    Tokens,
+    compare,
+    complete,
+    reference_logprobs,
+)
+from tests.support.server import BASE_MODEL, CHAT_MODEL, Argument, Server, find_model, serve
+from tests.support.tiny_models import TINY_MODELS, random_tokens, write_tiny_model
 
-ON_CPU = device() == "cpu"
 DTYPES = ["float32"] if ON_CPU else ["bfloat16", "float16"]
-CPU_TOLERANCE = 1e-3
-ROUNDING_ALLOWANCE = 2
 
 BLOCK_SIZE = 16
 # One token, exactly one block, past the tiny models' window, and several blocks.
 PROMPT_LENGTHS = [1, 16, 37, 100]
-NUM_NEW_TOKENS = 32
-NUM_TOP_LOGPROBS = 5
 SMALL_SERVER = {
     "--max-model-len": 160,
     "--max-num-seqs": len(PROMPT_LENGTHS),
@@ -59,54 +64,6 @@ PASSAGE = (
     "raised the flag that would have called for help? The keeper thought for a while and said that"
 )
 
-transformers.logging.disable_progress_bar()
-if num_workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(num_workers)))
-
-type Tokens = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Run:
-    """One greedy completion."""
-
-    prompt: Tokens
-    tokens: Tokens
-    # For each token: its own logprob and those of the best alternatives, by token id.
-    logprobs: list[dict[int, float]]
-    cached_tokens: int
-
-    def after(self, count: int) -> "Run":
-        """The rest of this run, as if its first `count` tokens had been part of the prompt."""
-        prompt = self.prompt + self.tokens[:count]
-        return replace(
-            self, prompt=prompt, tokens=self.tokens[count:], logprobs=self.logprobs[count:]
-        )
-
-
-def complete(server: Server, prompt: Tokens, max_tokens: int = NUM_NEW_TOKENS) -> Run:
-    request = {
-        "model": server.model,
-        "prompt": prompt,
-        "max_tokens": max_tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "logprobs": NUM_TOP_LOGPROBS,
-        "return_token_ids": True,
-        "return_tokens_as_token_ids": True,
-    }
-    reply = server.http.post("/v1/completions", json=request).raise_for_status().json()
-    (choice,) = reply["choices"]
-    tokens = tuple(choice["token_ids"])
-    logprobs = [
-        {int(name.removeprefix("token_id:")): value for name, value in top.items()}
-        for top in choice["logprobs"]["top_logprobs"]
-    ]
-    assert [len(top) for top in logprobs] == [NUM_TOP_LOGPROBS] * max_tokens
-    own_logprobs = [top[token] for top, token in zip(logprobs, tokens, strict=True)]
-    assert own_logprobs == choice["logprobs"]["token_logprobs"]
-    return Run(prompt, tokens, logprobs, reply["usage"]["prompt_tokens_details"]["cached_tokens"])
-
 
 class Model:
     """A checkpoint, prompts for it, and what transformers makes of them."""
@@ -119,7 +76,7 @@ class Model:
             self.prompts.append(tuple(tokens[:length]))
             tokens = tokens[length:]
         self._plain_runs: dict[str, list[Run]] = {}
-        self._references: dict[str, torch.nn.Module] = {}
+        self._references: dict[str, transformers.PreTrainedModel] = {}
 
     def serve(self, dtype: str, *flags: Argument) -> contextlib.AbstractContextManager[Server]:
         for flag, value in SMALL_SERVER.items():
@@ -134,9 +91,7 @@ class Model:
                 self._plain_runs[dtype] = [complete(server, prompt) for prompt in self.prompts]
         return self._plain_runs[dtype]
 
-    @torch.inference_mode()
-    def reference_logprobs(self, dtype: str, run: Run) -> torch.Tensor:
-        """[len(run.tokens), vocabulary]"""
+    def reference(self, dtype: str) -> transformers.PreTrainedModel:
         if dtype not in self._references:
             # Loading in `dtype`, unlike casting to it, leaves the RoPE frequencies exact.
             reference, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -145,38 +100,14 @@ class Model:
             assert not report["missing_keys"]
             use_gpu = dtype != "float32" and torch.cuda.is_available()
             self._references[dtype] = reference.to("cuda" if use_gpu else "cpu")
-        reference = self._references[dtype]
-        inputs = torch.tensor([run.prompt + run.tokens[:-1]], device=reference.device)
-        logits = reference(inputs, logits_to_keep=len(run.tokens)).logits[0]
-        return logits.float().log_softmax(-1).cpu()
-
-
-@dataclass(frozen=True)
-class Errors:
-    """The worst cases in some runs, in nats."""
-
-    baton: float  # Of the logprobs that it reported.
-    transformers: float  # Of the same logprobs, when it runs in the same type.
-    shortfall: float  # How far a reported token is below the reference's token of that rank.
-    greedy_shortfall: float  # The same for the chosen tokens alone.
+        return self._references[dtype]
 
 
 def measure(model: Model, dtype: str, runs: list[Run]) -> Errors:
-    ids = torch.tensor([list(top) for run in runs for top in run.logprobs])
-    values = torch.tensor([list(top.values()) for run in runs for top in run.logprobs])
-    chosen = torch.tensor([[token] for run in runs for token in run.tokens])
-    references = {
-        name: torch.cat([model.reference_logprobs(name, run) for run in runs])
-        for name in {"float32", dtype}
+    logprobs = {
+        name: reference_logprobs(model.reference(name), runs) for name in {"float32", dtype}
     }
-    exact = references["float32"].gather(1, ids)
-    best = references["float32"].topk(NUM_TOP_LOGPROBS).values
-    return Errors(
-        baton=(values - exact).abs().max().item(),
-        transformers=(references[dtype].gather(1, ids) - exact).abs().max().item(),
-        shortfall=(best - exact.sort(descending=True).values).max().item(),
-        greedy_shortfall=(best[:, :1] - references["float32"].gather(1, chosen)).max().item(),
-    )
+    return compare(runs, logprobs["float32"], logprobs[dtype])
 
 
 type Check = Callable[[list[Run]], None]
@@ -203,10 +134,6 @@ def check(
         assert errors.greedy_shortfall <= (0 if dtype == "float32" else bound)
 
     return check_runs
-
-
-def random_tokens(count: int) -> list[int]:
-    return torch.randint(VOCAB_SIZE, (count,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def find_real_model(repo_id: str) -> Path:

@@ -223,7 +223,7 @@ TINY_MODELS = {
 }
 
 
-def _randomize(model: torch.nn.Module, seed: int) -> None:
+def randomize(model: torch.nn.Module, seed: int) -> None:
     """Layers keep their input's scale, and logits get a standard deviation of about 3."""
     generator = torch.Generator().manual_seed(seed)
     config = model.config
@@ -243,13 +243,17 @@ def _randomize(model: torch.nn.Module, seed: int) -> None:
             parameter[..., : config.hidden_size] /= 6
 
 
+def random_tokens(count: int) -> list[int]:
+    return torch.randint(VOCAB_SIZE, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
 def write_tiny_model(name: str, folder: Path) -> Path:
     """Writes TINY_MODELS[name] into `folder`. It has no tokenizer, so prompts are token ids."""
     tiny = TINY_MODELS[name]
     # transformers edits the nested parts of a config in place, so it gets a copy.
     config_text = json.dumps(tiny.config)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(config_text)))
-    _randomize(model, zlib.crc32(name.encode()))
+    randomize(model, zlib.crc32(name.encode()))
     model.to(tiny.dtype).save_pretrained(folder, max_shard_size="400KB" if tiny.sharded else "1GB")
     assert (folder / "model.safetensors.index.json").exists() == tiny.sharded
 
