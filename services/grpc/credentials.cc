@@ -1,9 +1,12 @@
 #include "services/grpc/credentials.h"
 
+#include <cstddef>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/log/check.h"
 #include "grpc/credentials.h"
 #include "grpc/grpc_security_constants.h"
@@ -21,6 +24,15 @@ namespace {
 
 using grpc::experimental::InMemoryCertificateProvider;
 
+// `value_of` gives the value of a metadata key, or nothing.
+grpc::Status CheckCall(const Gate& gate, absl::FunctionRef<std::string_view(const char*)> value_of,
+                       bool has_certificate) {
+  const Caller caller{.authorization = value_of("authorization"),
+                      .has_certificate = has_certificate,
+                      .request_id = value_of(kRequestIdHeader)};
+  return ToGrpcStatus(gate.CheckRpc(value_of(":path"), caller));
+}
+
 class GateProcessor final : public grpc::AuthMetadataProcessor {
  public:
   explicit GateProcessor(std::shared_ptr<const Gate> gate) : gate_(std::move(gate)) {}
@@ -34,21 +46,45 @@ class GateProcessor final : public grpc::AuthMetadataProcessor {
       if (found == metadata.end()) return "";
       return {found->second.data(), found->second.size()};
     };
-    const Caller caller{
-        .authorization = value_of("authorization"),
-        .has_certificate = !context->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME).empty(),
-        .request_id = value_of(kRequestIdHeader)};
-    return ToGrpcStatus(gate_->CheckRpc(value_of(":path"), caller));
+    return CheckCall(*gate_, value_of,
+                     !context->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME).empty());
   }
 
  private:
   const std::shared_ptr<const Gate> gate_;
 };
 
-// grpc::InsecureServerCredentials aborts when it is given a processor, though the core runs one.
-class PlaintextCredentials final : public grpc::ServerCredentials {
+// The C++ API takes a processor only with TLS. The core's takes one on any credentials.
+class GatedPlaintextCredentials final : public grpc::ServerCredentials {
  public:
-  PlaintextCredentials() : ServerCredentials(grpc_insecure_server_credentials_create()) {}
+  explicit GatedPlaintextCredentials(std::shared_ptr<const Gate> gate)
+      : ServerCredentials(grpc_insecure_server_credentials_create()) {
+    grpc_server_credentials_set_auth_metadata_processor(
+        c_creds(), {.process = Process, .destroy = Destroy, .state = new State(std::move(gate))});
+  }
+
+ private:
+  using State = std::shared_ptr<const Gate>;
+
+  static std::string_view TextOf(const grpc_slice& slice) {
+    return {reinterpret_cast<const char*>(GRPC_SLICE_START_PTR(slice)), GRPC_SLICE_LENGTH(slice)};
+  }
+
+  static void Process(void* state, grpc_auth_context*, const grpc_metadata* metadata, size_t size,
+                      grpc_process_auth_metadata_done_cb done, void* call) {
+    const auto value_of = [entries = std::span(metadata, size)](const char* name) {
+      for (const grpc_metadata& entry : entries) {
+        if (TextOf(entry.key) == name) return TextOf(entry.value);
+      }
+      return std::string_view();
+    };
+    const grpc::Status status =
+        CheckCall(**static_cast<State*>(state), value_of, /*has_certificate=*/false);
+    done(call, nullptr, 0, nullptr, 0, static_cast<grpc_status_code>(status.error_code()),
+         status.error_message().c_str());
+  }
+
+  static void Destroy(void* state) { delete static_cast<State*>(state); }
 };
 
 std::shared_ptr<InMemoryCertificateProvider> ProviderOf(TlsCredentials& tls) {
@@ -78,8 +114,9 @@ std::shared_ptr<grpc::ServerCredentials> TlsServerCredentialsOf(TlsCredentials& 
 
 std::shared_ptr<grpc::ServerCredentials> MakeServerCredentials(TlsCredentials* tls,
                                                                std::shared_ptr<const Gate> gate) {
-  std::shared_ptr<grpc::ServerCredentials> credentials =
-      tls != nullptr ? TlsServerCredentialsOf(*tls) : std::make_shared<PlaintextCredentials>();
+  if (tls == nullptr && gate == nullptr) return grpc::InsecureServerCredentials();
+  if (tls == nullptr) return std::make_shared<GatedPlaintextCredentials>(std::move(gate));
+  std::shared_ptr<grpc::ServerCredentials> credentials = TlsServerCredentialsOf(*tls);
   if (gate != nullptr) {
     credentials->SetAuthMetadataProcessor(std::make_shared<GateProcessor>(std::move(gate)));
   }
