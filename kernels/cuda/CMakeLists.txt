@@ -5,7 +5,7 @@ enable_language(CUDA)
 # Otherwise the libraries of another toolkit on the system would win over the compiler's own.
 list(PREPEND CMAKE_LIBRARY_PATH
   ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib64 ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib)
-find_package(CUDAToolkit 12.8 REQUIRED)
+find_package(CUDAToolkit 12.9 REQUIRED)
 
 baton_sources(host_sources attention gemm quantized)
 file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS *.cu)
@@ -19,6 +19,9 @@ set_target_properties(baton_cuda_sm90 PROPERTIES
 add_library(baton_cuda MODULE ${host_sources} ${portable_sources})
 target_link_libraries(baton_cuda PRIVATE
   baton_cuda_sm90 baton_formats CUDA::cublasLt CUDA::cudart_static)
+# Where NCCL is looked for at run time.
+cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH compiler_folder)
+set_property(TARGET baton_cuda APPEND PROPERTY BUILD_RPATH ${compiler_folder}/../lib)
 
 foreach(target baton_cuda baton_cuda_sm90)
   target_link_libraries(${target} PRIVATE baton_base)

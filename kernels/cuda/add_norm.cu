@@ -1,4 +1,5 @@
 #include "kernels/cuda/device/dependency.cuh"
+#include "kernels/cuda/device/fp8_rows.cuh"
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/device/vector.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -11,15 +12,10 @@ constexpr int kMaxThreads = 1024;
 
 // One block per row, which stays in registers between the reduction and the scaling.
 template <typename T, int kVectorsPerThread>
-__global__ void __launch_bounds__(kMaxThreads) AddNormKernel(const AddNormArgs args) {
+__global__ void __launch_bounds__(kMaxThreads)
+    AddNormKernel(const AddNormArgs args, const Fp8Rows fp8_out) {
   const int cols = args.out.cols;
-  const auto for_each_vector = [&](auto body) {
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) {
-      const int col = (i * blockDim.x + threadIdx.x) * kVectorSize;
-      if (col < cols) body(i, col);
-    }
-  };
+  const auto for_each_vector = [cols](auto body) { ForEachVector<kVectorsPerThread>(cols, body); };
 
   LetNextKernelStart();
   // The weights streaming through L2 have evicted the gain since the last step.
@@ -54,24 +50,27 @@ __global__ void __launch_bounds__(kMaxThreads) AddNormKernel(const AddNormArgs a
   for_each_vector([&](int i, int col) {
     Floats y = (Unpack<T>(x[i]) + -mean) * scale * LoadVector(args.gain + col);
     if (args.bias != nullptr) y = y + LoadVector(args.bias + col);
-    StoreVector(Row<T>(args.out, blockIdx.x) + col, y);
+    x[i] = Pack<T>(y);
+    if (fp8_out.codes == nullptr) StorePacked(Row<T>(args.out, blockIdx.x) + col, x[i]);
   });
+  if (fp8_out.codes != nullptr) StoreFp8Row<T>(fp8_out, blockIdx.x, cols, x);
 }
 
 template <typename T, int kVectorsPerThread>
-void LaunchWith(const Stream& stream, const AddNormArgs& args) {
+void LaunchWith(const Stream& stream, const AddNormArgs& args, const Fp8Rows& fp8_out) {
   const int threads = RoundUp(CeilDiv(args.out.cols, kVectorsPerThread * kVectorSize), kWarpSize);
-  Launch(stream, AddNormKernel<T, kVectorsPerThread>, {dim3(args.out.rows), threads}, args);
+  Launch(stream, AddNormKernel<T, kVectorsPerThread>, {dim3(args.out.rows), threads}, args,
+         fp8_out);
 }
 
 }  // namespace
 
-void LaunchAddNorm(const Stream& stream, const AddNormArgs& args) {
+void LaunchAddNorm(const Stream& stream, const AddNormArgs& args, const Fp8Rows& fp8_out) {
   WithElementType(args.out.dtype, [&]<typename T>(T) {
     if (args.out.cols <= 4096) {
-      LaunchWith<T, 1>(stream, args);
+      LaunchWith<T, 1>(stream, args, fp8_out);
     } else {
-      LaunchWith<T, kMaxNormWidth / (kMaxThreads * kVectorSize)>(stream, args);
+      LaunchWith<T, kMaxRowWidth / (kMaxThreads * kVectorSize)>(stream, args, fp8_out);
     }
   });
 }

@@ -14,10 +14,12 @@
 #include "absl/strings/str_format.h"
 #include "kernels/backend.h"
 #include "kernels/cuda/attention/work.h"
-#include "kernels/cuda/gemm/library_gemm.h"
-#include "kernels/cuda/gemm/skinny_gemm.h"
+#include "kernels/cuda/gemm/linear.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/launchers.h"
+#include "kernels/cuda/nccl_collective.h"
+#include "kernels/cuda/quantized/launchers.h"
+#include "kernels/cuda/quantized/layout.h"
 #include "kernels/cuda/stream_objects.h"
 #include "kernels/cuda/weight_uploader.h"
 #include "kernels/cuda_loader.h"
@@ -75,17 +77,19 @@ class CudaBackend final : public Backend {
                        shapes.head_dim, "; use --device cpu"));
     }
     dtype_ = shapes.dtype;
+    kv_dtype_ = shapes.fp8_kv_cache ? DType::kFp8 : dtype_;
     batch_invariant_ = shapes.batch_invariant;
     ABSL_RETURN_IF_ERROR(PrepareAttention(shapes));
     LoadCopyBlocksKernel();
     ABSL_ASSIGN_OR_RETURN(char* workspace, Reserve<char>(LibraryGemm::kWorkspaceBytes));
-    library_gemm_.emplace(workspace, batch_invariant_);
+    linear_.emplace(shapes, allocator(), workspace);
     ABSL_ASSIGN_OR_RETURN(Buffer staging, AllocateHost(WeightUploader::kStagingBytes));
     uploader_.emplace(device_index_, std::move(staging));
     return absl::OkStatus();
   }
 
   DType activation_dtype() const override { return dtype_; }
+  DType kv_dtype() const override { return kv_dtype_; }
 
   absl::StatusOr<Buffer> Allocate(size_t bytes) override {
     SelectDevice();
@@ -107,21 +111,21 @@ class CudaBackend final : public Backend {
     return Buffer(data, cudaFreeHost);
   }
 
-  // Weights stay row-major, which the skinny kernel, cuBLASLt and Embed all read.
   absl::StatusOr<LoadedWeight> LoadWeight(const WeightSource& source) override {
-    Matrix matrix = {.dtype = dtype_, .cols = source.cols};
-    for (const WeightPart& part : source.parts) matrix.rows += part.rows;
     if (source.cols % 8 != 0 || source.cols * sizeof(float) > WeightUploader::kPieceBytes) {
       return absl::InvalidArgumentError(
           absl::StrCat("the CUDA back end needs widths that are multiples of 8 and at most ",
                        WeightUploader::kPieceBytes / sizeof(float), ", not ", source.cols));
     }
-    ABSL_ASSIGN_OR_RETURN(Buffer storage, Allocate(matrix.size_bytes()));
-    matrix.data = storage.get();
-    uploader_->Upload(source, matrix);
-    return LoadedWeight{.weight = {matrix.data, dtype_, matrix.rows, matrix.cols},
-                        .storage = std::move(storage),
-                        .size_bytes = matrix.size_bytes()};
+    const auto is_plain = [](const WeightPart& part) { return part.quantized == nullptr; };
+    if (std::ranges::all_of(source.parts, is_plain)) return LoadPlain(source);
+    const bool as_fp8 = stream_.use_sm90_kernels && SuitsFp8Gemm(source);
+    ABSL_ASSIGN_OR_RETURN(LoadedWeight loaded,
+                          as_fp8 ? LoadAsFp8(source, allocator(), *uploader_)
+                                 : LoadAsTiles(source, dtype_, allocator(), *uploader_));
+    ABSL_RETURN_IF_ERROR(linear_->ReserveFor(loaded.weight));
+    if (!as_fp8) stream_.carveout = kLargestCarveout;
+    return loaded;
   }
 
   void CopyToDevice(void* device, const void* host, size_t bytes) override {
@@ -145,6 +149,11 @@ class CudaBackend final : public Backend {
     return cuda::CreateBlockCopier(device_index_);
   }
 
+  absl::StatusOr<std::unique_ptr<Collective>> CreateCollective(
+      const CollectiveOptions& options) override {
+    return CreateNcclCollective(options, *this, stream(), batch_invariant_);
+  }
+
   std::unique_ptr<Event> CreateEvent() override { return cuda::CreateEvent(stream()); }
 
   void Synchronize() override {
@@ -157,23 +166,23 @@ class CudaBackend final : public Backend {
     return CaptureGraph(stream(), enqueue);
   }
 
-  void Embed(const EmbedArgs& args) override { LaunchEmbed(stream(), args); }
+  void Embed(const EmbedArgs& args) override {
+    LaunchEmbed(stream(), args);
+    for (const Segment& segment : LayoutOf(args.table).segments) {
+      LaunchAddEntries(stream(),
+                       {args.out, segment, args.token_table, args.token_indices, args.first_token});
+    }
+    for (const Segment& segment : LayoutOf(args.position_table).segments) {
+      LaunchAddEntries(stream(), {args.out, segment, args.positions});
+    }
+  }
 
   void AddNorm(const AddNormArgs& args) override {
-    CHECK_LE(args.out.cols, kMaxNormWidth);
-    LaunchAddNorm(stream(), args);
+    CHECK_LE(args.out.cols, kMaxRowWidth);
+    LaunchAddNorm(stream(), args, linear_->PrepareInput(args.out, args.reader));
   }
 
-  void Linear(const LinearArgs& args) override {
-    if (args.in.rows <= kMaxSkinnyRows && !batch_invariant_) {
-      return LaunchSkinnyGemm(stream(), args);
-    }
-    const bool has_activation = args.activation != Activation::kNone;
-    const Matrix product =
-        has_activation ? Matrix{args.scratch, dtype_, args.in.rows, args.weight.rows} : args.out;
-    library_gemm_->Multiply(stream(), product, args.in, args.weight);
-    if (has_activation || args.bias != nullptr) LaunchBiasActivation(stream(), args, product);
-  }
+  void Linear(const LinearArgs& args) override { linear_->Run(stream(), args); }
 
   void RopeStore(const RopeStoreArgs& args) override { LaunchRopeStore(stream(), args); }
 
@@ -202,6 +211,22 @@ class CudaBackend final : public Backend {
   const Stream& stream() const {
     SelectDevice();
     return stream_;
+  }
+
+  Allocator allocator() {
+    return [this](size_t bytes) { return Allocate(bytes); };
+  }
+
+  // It stays row-major, which the skinny kernel, cuBLASLt and Embed all read.
+  absl::StatusOr<LoadedWeight> LoadPlain(const WeightSource& source) {
+    Matrix matrix = {.dtype = dtype_, .cols = source.cols};
+    for (const WeightPart& part : source.parts) matrix.rows += part.rows;
+    ABSL_ASSIGN_OR_RETURN(Buffer storage, Allocate(matrix.size_bytes()));
+    matrix.data = storage.get();
+    uploader_->Upload(source, matrix);
+    return LoadedWeight{.weight = {matrix.data, dtype_, matrix.rows, matrix.cols},
+                        .storage = std::move(storage),
+                        .size_bytes = matrix.size_bytes()};
   }
 
   // The prefill kernels take a row's keys in the same steps wherever its chunk begins and ends, so
@@ -243,10 +268,11 @@ class CudaBackend final : public Backend {
   OwnedStream owned_stream_ = MakeStream();
   Stream stream_;
   DType dtype_ = DType::kBF16;
+  DType kv_dtype_ = DType::kBF16;
   bool batch_invariant_ = false;
   std::vector<Buffer> workspace_;
   AttentionWork attention_;
-  std::optional<LibraryGemm> library_gemm_;
+  std::optional<LinearRunner> linear_;
   std::optional<WeightUploader> uploader_;
 };
 

@@ -8,17 +8,17 @@ namespace {
 
 constexpr int kThreads = 512;
 
-// One block per token.
+// One block per token. A quantized table adds nothing here.
 template <typename T>
 __global__ void EmbedKernel(const EmbedArgs args) {
   LetNextKernelStart();
   WaitForEarlierKernels();
   const int row = blockIdx.x;
   const int entry = args.token_table[args.token_indices[row]] - args.first_token;
-  const bool is_held = entry >= 0 && entry < args.table.rows;
+  const bool is_held = args.table.layout == nullptr && entry >= 0 && entry < args.table.rows;
   for (int col = threadIdx.x * kVectorSize; col < args.out.cols; col += kThreads * kVectorSize) {
     Floats x = is_held ? LoadVector(Row<T>(args.table, entry) + col) : Floats{};
-    if (args.position_table.data != nullptr) {
+    if (args.position_table.data != nullptr && args.position_table.layout == nullptr) {
       x = x + LoadVector(Row<T>(args.position_table, args.positions[row]) + col);
     }
     StoreVector(Row<T>(args.out, row) + col, x);

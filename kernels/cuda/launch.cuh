@@ -10,17 +10,12 @@
 
 namespace baton::cuda {
 
-// The percentage of an SM's on-chip memory that is shared memory; the rest is L1. Kernels overlap
-// on an SM only if they agree on it, so all those of a small step use the first value. It holds one
-// attention block, and leaves the L1 that the skinny GEMM needs for its loads in flight.
-inline constexpr int kCommonCarveout = 30;
-inline constexpr int kLargestCarveout = 100;
-
 struct LaunchShape {
   dim3 grid;
   int threads = 0;
   int shared_bytes = 0;
-  int carveout = kCommonCarveout;
+  int carveout = 0;      // 0 is the stream's.
+  int cluster_size = 1;  // Along the grid's first dimension; only on Hopper and later.
 };
 
 // `kernel` must call WaitForEarlierKernels; see device/dependency.cuh.
@@ -31,17 +26,20 @@ void Launch(const Stream& stream, void (*kernel)(Params...), LaunchShape shape, 
                                shape.shared_bytes),
           "reserving shared memory");
   }
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-  attributes[1].val.sharedMemCarveout = shape.carveout;
+  attributes[1].val.sharedMemCarveout = shape.carveout == 0 ? stream.carveout : shape.carveout;
+  attributes[2].id = cudaLaunchAttributeClusterDimension;
+  attributes[2].val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
+  const unsigned num_attributes = shape.cluster_size > 1 ? 3 : 2;
   const cudaLaunchConfig_t config = {.gridDim = shape.grid,
                                      .blockDim = dim3(shape.threads),
                                      .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
                                      .stream = stream.handle,
                                      .attrs = attributes,
-                                     .numAttrs = stream.overlap_launches ? 2U : 0U};
+                                     .numAttrs = stream.overlap_launches ? num_attributes : 0};
   Check(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }
 

@@ -8,11 +8,26 @@
 
 namespace baton::cuda {
 
-// The widest row that AddNorm holds in a block's registers.
-inline constexpr int kMaxNormWidth = 32768;
+// The widest row that a block holds in its registers, to normalise it or to find its FP8 scale.
+inline constexpr int kMaxRowWidth = 32768;
 
+// Where an op writes its output as E4M3 rows with a scale each, instead of where its arguments say.
+// Null if it should not.
+struct Fp8Rows {
+  uint8_t* codes = nullptr;
+  float* scales = nullptr;
+};
+
+// A Linear's product before its bias and activation. It may be the Linear's output itself.
+struct BareProduct {
+  Matrix matrix;
+  bool interleaved = false;  // As in Segment.
+};
+
+// Leaves out the tables that are quantized; see LaunchAddEntries.
 void LaunchEmbed(const Stream& stream, const EmbedArgs& args);
-void LaunchAddNorm(const Stream& stream, const AddNormArgs& args);
+
+void LaunchAddNorm(const Stream& stream, const AddNormArgs& args, const Fp8Rows& fp8_out);
 void LaunchRopeStore(const Stream& stream, const RopeStoreArgs& args);
 void LaunchCopyBlocks(const Stream& stream, const CopyBlocksArgs& args);
 void LaunchSample(const Stream& stream, const SampleArgs& args);
@@ -20,8 +35,8 @@ void LaunchSample(const Stream& stream, const SampleArgs& args);
 // CUDA loads a kernel on first use, which would otherwise stall the first hand-off.
 void LoadCopyBlocksKernel();
 
-// Finishes a Linear whose bare product is in `product`, which may be `args.out` itself.
-void LaunchBiasActivation(const Stream& stream, const LinearArgs& args, const Matrix& product);
+void LaunchBiasActivation(const Stream& stream, const LinearArgs& args, const BareProduct& product,
+                          const Fp8Rows& fp8_out);
 
 // For loading weights: `out` is 16-bit, and `source` may be pinned host memory.
 void LaunchConvert(const Stream& stream, const Matrix& out, const void* source, DType source_dtype);

@@ -1,4 +1,5 @@
 #include "kernels/cuda/device/dependency.cuh"
+#include "kernels/cuda/device/fp8_rows.cuh"
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/device/vector.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -57,9 +58,14 @@ __global__ void __launch_bounds__(kThreads) RopeStoreKernel(const RopeStoreArgs 
   if (!is_query) {
     if (!exists || slot < 0) return;
     // A block's value tiles follow its key tiles, as the value heads follow the key heads.
-    destination = static_cast<T*>(args.cache.data) +
-                  args.cache.KeyOffset(slot / kBlockSize, head - args.num_heads) +
-                  slot % kBlockSize * kHeadDim + col;
+    const int64_t offset = args.cache.KeyOffset(slot / kBlockSize, head - args.num_heads) +
+                           slot % kBlockSize * kHeadDim + col;
+    if (args.cache.dtype == DType::kFp8) {
+      StoreE4M3(static_cast<uint8_t*>(args.cache.data) + offset, low);
+      StoreE4M3(static_cast<uint8_t*>(args.cache.data) + offset + kHalf, high);
+      return;
+    }
+    destination = static_cast<T*>(args.cache.data) + offset;
   }
   StoreVector(destination, low);
   StoreVector(destination + kHalf, high);

@@ -31,6 +31,11 @@ void Gather(const WeightPart& part, int cols, char* out) {
   }
 }
 
+void Send(void* device, const char* buffer, size_t bytes, cudaStream_t stream) {
+  Check(cudaMemcpyAsync(device, buffer, bytes, cudaMemcpyHostToDevice, stream),
+        "uploading a weight");
+}
+
 }  // namespace
 
 WeightUploader::WeightUploader(int device_index, Buffer staging)
@@ -60,37 +65,52 @@ void WeightUploader::Upload(const WeightSource& source, const Matrix& out) {
     }
   }
 
-  std::atomic<size_t> next_piece = 0;
-  const auto run_lane = [&](int lane_index) {
-    Check(cudaSetDevice(device_index_), "cudaSetDevice");
-    int turn = 0;
-    for (size_t i = next_piece++; i < pieces.size(); i = next_piece++) {
-      UploadPiece(pieces[i], lane_index, turn++ % 2);
+  RunLanes(pieces.size(), [&](size_t i, char* buffer, cudaStream_t stream) {
+    const auto& [rows, to] = pieces[i];
+    Gather(rows, to.cols, buffer);
+    if (rows.dtype == to.dtype) {
+      Send(to.data, buffer, to.size_bytes(), stream);
+    } else {
+      LaunchConvert({.handle = stream}, to, buffer, rows.dtype);
     }
-    Check(cudaStreamSynchronize(lanes_[lane_index].stream.get()), "uploading a weight");
-  };
-  std::vector<std::jthread> helpers;
-  for (size_t lane = 1; lane < std::min(pieces.size(), lanes_.size()); ++lane) {
-    helpers.emplace_back(run_lane, static_cast<int>(lane));
-  }
-  run_lane(0);
+  });
 }
 
-void WeightUploader::UploadPiece(const Piece& piece, int lane_index, int buffer_index) {
-  cudaStream_t stream = lanes_[lane_index].stream.get();
-  cudaEvent_t is_free = lanes_[lane_index].buffer_is_free[buffer_index].get();
-  char* buffer = static_cast<char*>(staging_.get()) + (2 * lane_index + buffer_index) * kPieceBytes;
+void WeightUploader::Fill(char* device, size_t bytes, size_t piece_bytes,
+                          absl::FunctionRef<void(size_t, char*)> make) {
+  RunLanes(CeilDiv(bytes, piece_bytes), [&](size_t i, char* buffer, cudaStream_t stream) {
+    make(i, buffer);
+    Send(device + i * piece_bytes, buffer, std::min(piece_bytes, bytes - i * piece_bytes), stream);
+  });
+}
 
-  Check(cudaEventSynchronize(is_free), "uploading a weight");
-  Gather(piece.rows, piece.out.cols, buffer);
-  if (piece.rows.dtype == piece.out.dtype) {
-    Check(cudaMemcpyAsync(piece.out.data, buffer, piece.out.size_bytes(), cudaMemcpyHostToDevice,
-                          stream),
-          "uploading a weight");
-  } else {
-    LaunchConvert({.handle = stream}, piece.out, buffer, piece.rows.dtype);
+void WeightUploader::Copy(char* device, std::span<const std::byte> host) {
+  Fill(device, host.size(), kPieceBytes, [host](size_t i, char* buffer) {
+    const std::span<const std::byte> rest = host.subspan(i * kPieceBytes);
+    std::memcpy(buffer, rest.data(), std::min(kPieceBytes, rest.size()));
+  });
+}
+
+void WeightUploader::RunLanes(size_t num_pieces,
+                              absl::FunctionRef<void(size_t, char*, cudaStream_t)> send) {
+  std::atomic<size_t> next_piece = 0;
+  const auto run_lane = [&](size_t lane_index) {
+    Check(cudaSetDevice(device_index_), "cudaSetDevice");
+    const Lane& lane = lanes_[lane_index];
+    char* buffers = static_cast<char*>(staging_.get()) + 2 * lane_index * kPieceBytes;
+    for (size_t i = next_piece++, turn = 0; i < num_pieces; i = next_piece++, turn ^= 1) {
+      cudaEvent_t is_free = lane.buffer_is_free[turn].get();
+      Check(cudaEventSynchronize(is_free), "uploading a weight");
+      send(i, buffers + turn * kPieceBytes, lane.stream.get());
+      Check(cudaEventRecord(is_free, lane.stream.get()), "cudaEventRecord");
+    }
+    Check(cudaStreamSynchronize(lane.stream.get()), "uploading a weight");
+  };
+  std::vector<std::jthread> helpers;
+  for (size_t lane = 1; lane < std::min(num_pieces, lanes_.size()); ++lane) {
+    helpers.emplace_back(run_lane, lane);
   }
-  Check(cudaEventRecord(is_free, stream), "cudaEventRecord");
+  run_lane(0);
 }
 
 }  // namespace baton::cuda

@@ -5,8 +5,10 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "kernels/backend.h"
 #include "kernels/cuda/handles.h"
 
@@ -25,6 +27,13 @@ class WeightUploader {
   // Fills `out`, which has as many rows as the parts together, and waits until it is done.
   void Upload(const WeightSource& source, const Matrix& out);
 
+  // Fills `bytes` of device memory, and waits. make(i, buffer), called from several threads, writes
+  // the i-th piece. Pieces have `piece_bytes`, at most kPieceBytes; the last may be shorter.
+  void Fill(char* device, size_t bytes, size_t piece_bytes,
+            absl::FunctionRef<void(size_t, char*)> make);
+
+  void Copy(char* device, std::span<const std::byte> host);
+
  private:
   // One thread's stream and two buffers: it gathers into one while the other is on the bus.
   struct Lane {
@@ -38,7 +47,8 @@ class WeightUploader {
     Matrix out;
   };
 
-  void UploadPiece(const Piece& piece, int lane_index, int buffer_index);
+  // Calls send(i, buffer, stream) for each piece, and waits for what that enqueued.
+  void RunLanes(size_t num_pieces, absl::FunctionRef<void(size_t, char*, cudaStream_t)> send);
 
   int device_index_;
   Buffer staging_;

@@ -11,14 +11,15 @@
 namespace baton::cuda {
 namespace {
 
-constexpr int kStages = 2;
-
-template <int kHeadDim>
+template <int kHeadDim, bool kIsFp8>
 struct Shape {
+  // The cache's rows, counted in 16-bit elements.
+  static constexpr int kRowSize = kIsFp8 ? kHeadDim / 2 : kHeadDim;
+  static constexpr int kStages = kIsFp8 ? 4 : 2;
   // At most 64 KiB of shared memory, which every supported GPU has.
   static constexpr int kWarps = kHeadDim == 256 ? 2 : 4;
   static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kTileBytes = kBlockSize * kHeadDim * 2;
+  static constexpr int kTileBytes = kBlockSize * kRowSize * 2;
   static constexpr int kWarpBytes = kStages * 2 * kTileBytes;
   static constexpr int kSharedBytes = kWarps * kWarpBytes;
   // A warp's result reuses its stages: kDecodeRows rows of floats, each followed by its weight.
@@ -76,11 +77,36 @@ __device__ Partial Merge(int count, Load load) {
   return {{sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale}, best + __log2f(total)};
 }
 
+// Leaves a warp's rows of output in `shared`, each followed by its weight.
+template <bool kIsFp8, typename T, int kHeadDim>
+__device__ void StoreResult(WarpAttention<T, kHeadDim>& attention, int num_rows, char* shared) {
+  const int lane = LaneIndex();
+  const float2 weights = attention.Normalize();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = lane / 4 + 8 * half;
+    if (row >= num_rows) continue;
+    float* result = reinterpret_cast<float*>(shared) + row * Shape<kHeadDim, kIsFp8>::kResultStride;
+#pragma unroll
+    for (int n = 0; n < kHeadDim / 8; ++n) {
+      const float* pair = &attention.output[n][2 * half];
+      if constexpr (kIsFp8) {
+        result[n / 2 * 16 + lane % 4 * 4 + n % 2] = pair[0];
+        result[n / 2 * 16 + lane % 4 * 4 + n % 2 + 2] = pair[1];
+      } else {
+        *reinterpret_cast<float2*>(result + 8 * n + lane % 4 * 2) = {pair[0], pair[1]};
+      }
+    }
+    if (lane % 4 == 0) result[kHeadDim] = half == 0 ? weights.x : weights.y;
+  }
+}
+
 // One warp attends to its KV blocks, and leaves its result in `shared`.
-template <typename T, int kHeadDim>
+template <typename T, int kHeadDim, bool kIsFp8>
 __device__ void AttendToSplit(const AttentionArgs& args, const DecodeSplit& split,
                               const Heads& heads, char* shared) {
-  using S = Shape<kHeadDim>;
+  using S = Shape<kHeadDim, kIsFp8>;
+  constexpr int kStages = S::kStages;
   const int lane = LaneIndex();
   const auto visible = VisibleKeys::At(split.seq_len - 1, split.seq_len - 1, args.sliding_window);
   const int window_start = max(visible.first[0], 0) / kBlockSize;
@@ -101,17 +127,20 @@ __device__ void AttendToSplit(const AttentionArgs& args, const DecodeSplit& spli
       if (turn % kWarpSize == 0) table_entry = table[min(index + lane * S::kWarps, end - 1)];
       const int block = __shfl_sync(kAllLanes, table_entry, turn % kWarpSize);
       const int rows = split.seq_len - index * kBlockSize;
-      const T* cache = static_cast<const T*>(args.cache.data);
-      SharedTile<kHeadDim>::CopyKvTile(stage_of(turn),
-                                       cache + args.cache.KeyOffset(block, heads.kv_head), rows);
-      SharedTile<kHeadDim>::CopyKvTile(stage_of(turn) + S::kTileBytes,
-                                       cache + args.cache.ValueOffset(block, heads.kv_head), rows);
+      const auto copy = [&](uint32_t to, int64_t offset) {
+        const auto* cache = static_cast<const uint16_t*>(args.cache.data);
+        SharedTile<S::kRowSize>::CopyKvTile(to, cache + (kIsFp8 ? offset >> 1 : offset), rows);
+      };
+      copy(stage_of(turn), args.cache.KeyOffset(block, heads.kv_head));
+      copy(stage_of(turn) + S::kTileBytes, args.cache.ValueOffset(block, heads.kv_head));
     }
     CommitCopies();
   };
 
   WarpAttention<T, kHeadDim> attention(args.scale * kLog2E);
-  const T* queries = Row<T>(args.qkv, split.seq) + heads.first * kHeadDim + lane % 4 * 2;
+  const T* queries =
+      Row<T>(args.qkv, split.seq) + heads.first * kHeadDim + lane % 4 * (kIsFp8 ? 4 : 2);
+  constexpr int kSecondPair = kIsFp8 ? 2 : 8;
   const auto query_pair = [&](int row, int col) {
     return row < heads.count ? *reinterpret_cast<const uint32_t*>(queries + row * kHeadDim + col)
                              : 0;
@@ -119,7 +148,8 @@ __device__ void AttendToSplit(const AttentionArgs& args, const DecodeSplit& spli
 #pragma unroll
   for (int k = 0; k < kHeadDim / 16; ++k) {
     attention.queries[k] = {query_pair(lane / 4, 16 * k), query_pair(lane / 4 + 8, 16 * k),
-                            query_pair(lane / 4, 16 * k + 8), query_pair(lane / 4 + 8, 16 * k + 8)};
+                            query_pair(lane / 4, 16 * k + kSecondPair),
+                            query_pair(lane / 4 + 8, 16 * k + kSecondPair)};
   }
 
 #pragma unroll
@@ -127,26 +157,16 @@ __device__ void AttendToSplit(const AttentionArgs& args, const DecodeSplit& spli
   for (int turn = 0, index = begin; index < end; ++turn, index += S::kWarps) {
     WaitForCopies<kStages - 1>();
     __syncwarp();
-    attention.template Attend<kBlockSize>(
-        stage_of(turn), stage_of(turn) + S::kTileBytes,
-        [&](auto& scores) { visible.Mask(scores, index * kBlockSize); });
+    const auto mask = [&](auto& scores) { visible.Mask(scores, index * kBlockSize); };
+    if constexpr (kIsFp8) {
+      attention.AttendToFp8(stage_of(turn), stage_of(turn) + S::kTileBytes, mask);
+    } else {
+      attention.template Attend<kBlockSize>(stage_of(turn), stage_of(turn) + S::kTileBytes, mask);
+    }
     __syncwarp();
     start_copy(turn + kStages);
   }
-
-  const float2 weights = attention.Normalize();
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = lane / 4 + 8 * half;
-    if (row >= heads.count) continue;
-    float* result = reinterpret_cast<float*>(shared) + row * S::kResultStride;
-#pragma unroll
-    for (int n = 0; n < kHeadDim / 8; ++n) {
-      *reinterpret_cast<float2*>(result + 8 * n + lane % 4 * 2) = {
-          attention.output[n][2 * half], attention.output[n][2 * half + 1]};
-    }
-    if (lane % 4 == 0) result[kHeadDim] = half == 0 ? weights.x : weights.y;
-  }
+  StoreResult<kIsFp8>(attention, heads.count, shared);
 }
 
 // Whether every other split of this block's sequence and heads has left its partial result.
@@ -164,10 +184,10 @@ __device__ bool IsLastToArrive(const DecodeSplit& split, const AttentionWork& wo
 }
 
 // Grid: (work.blocks_per_split, splits).
-template <typename T, int kHeadDim>
-__global__ void __launch_bounds__(Shape<kHeadDim>::kThreads)
+template <typename T, int kHeadDim, bool kIsFp8>
+__global__ void __launch_bounds__(Shape<kHeadDim, kIsFp8>::kThreads)
     DecodeAttentionKernel(const AttentionArgs args, const AttentionWork work) {
-  using S = Shape<kHeadDim>;
+  using S = Shape<kHeadDim, kIsFp8>;
   extern __shared__ __align__(128) char shared[];
   LetNextKernelStart();
   WaitForEarlierKernels();
@@ -175,7 +195,7 @@ __global__ void __launch_bounds__(Shape<kHeadDim>::kThreads)
   if (split.count == 0) return;
   const Heads heads(work.group_size);
 
-  AttendToSplit<T, kHeadDim>(args, split, heads, shared + WarpIndex() * S::kWarpBytes);
+  AttendToSplit<T, kHeadDim, kIsFp8>(args, split, heads, shared + WarpIndex() * S::kWarpBytes);
   __syncthreads();
 
   const auto for_each_quad = [&](auto body) {
@@ -223,10 +243,14 @@ void LaunchDecodeAttention(const Stream& stream, const AttentionArgs& args,
   const dim3 grid(work.blocks_per_split, work.MaxSplits(args.batch.num_decode_seqs));
   // A sequence or two gain more from overlapping other kernels than from several blocks per SM.
   const bool is_small = args.batch.num_decode_seqs * work.blocks_per_split <= stream.num_sms / 8;
-  const int carveout = is_small ? kCommonCarveout : kLargestCarveout;
+  const int carveout = is_small ? stream.carveout : kLargestCarveout;
   WithHeadType(args.out.dtype, args.cache.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
-    using S = Shape<HeadDim::value>;
-    Launch(stream, DecodeAttentionKernel<T, HeadDim::value>,
+    constexpr int kHeadDim = HeadDim::value;
+    using S = Shape<kHeadDim, false>;
+    static_assert(S::kSharedBytes == Shape<kHeadDim, true>::kSharedBytes);
+    Launch(stream,
+           args.cache.dtype == DType::kFp8 ? DecodeAttentionKernel<T, kHeadDim, true>
+                                           : DecodeAttentionKernel<T, kHeadDim, false>,
            {grid, S::kThreads, S::kSharedBytes, carveout}, args, work);
   });
 }

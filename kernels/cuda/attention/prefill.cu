@@ -2,6 +2,7 @@
 //
 // A block takes one tile of one KV head, 16 rows per warp. The warps copy each step's keys and
 // values together, one step ahead of the tensor cores.
+#include "kernels/cuda/attention/fp8_tile.cuh"
 #include "kernels/cuda/attention/prefill_rows.cuh"
 #include "kernels/cuda/attention/work.h"
 #include "kernels/cuda/device/dependency.cuh"
@@ -22,6 +23,8 @@ struct Shape {
   static constexpr int kStageBytes = 2 * kBlocksPerStep * kTileBytes;
   // Two stages. Queries and outputs borrow them before and after.
   static constexpr int kSharedBytes = 2 * kStageBytes;
+  // With an FP8 cache, one step's codes follow them.
+  static constexpr int kFp8Bytes = kStageBytes / 2;
   static_assert(2 * kBlocksPerStep <= kWarps && kWarps * kTileBytes <= kSharedBytes);
 };
 
@@ -51,19 +54,26 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
   const KeySteps<S::kKeys> steps(tile, work, args.sliding_window);
   const auto stage_of = [&](int first_key) {
-    return SharedAddress(shared) + first_key / S::kKeys % 2 * S::kStageBytes;
+    return shared + first_key / S::kKeys % 2 * S::kStageBytes;
   };
   // Each warp copies one tile of the stage.
+  const bool has_tile = warp < 2 * S::kBlocksPerStep;
+  const bool is_fp8 = args.cache.dtype == DType::kFp8;
+  char* codes = shared + S::kSharedBytes + warp * Fp8Tile<kHeadDim>::kBytes;
   const auto start_copy = [&](int first_key) {
-    if (warp >= 2 * S::kBlocksPerStep || first_key >= steps.end) return;
+    if (!has_tile || first_key >= steps.end) return;
     const int key = first_key + warp % S::kBlocksPerStep * kBlockSize;
     const int block =
         key < steps.end ? args.batch.block_tables[tile.block_table_start + key / kBlockSize] : 0;
     const int64_t offset = warp < S::kBlocksPerStep ? args.cache.KeyOffset(block, kv_head)
                                                     : args.cache.ValueOffset(block, kv_head);
-    SharedTile<kHeadDim>::CopyKvTile(stage_of(first_key) + warp * S::kTileBytes,
-                                     static_cast<const T*>(args.cache.data) + offset,
-                                     steps.end - key);
+    if (is_fp8) {
+      Fp8Tile<kHeadDim>::Stage(codes, args.cache, offset, steps.end - key);
+    } else {
+      SharedTile<kHeadDim>::CopyKvTile(SharedAddress(stage_of(first_key)) + warp * S::kTileBytes,
+                                       static_cast<const T*>(args.cache.data) + offset,
+                                       steps.end - key);
+    }
     CommitCopies();
   };
 
@@ -71,9 +81,14 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   start_copy(steps.begin);
   for (int first_key = steps.begin; first_key < steps.end; first_key += S::kKeys) {
     WaitForCopies<0>();
+    if (is_fp8 && has_tile) {
+      Fp8Tile<kHeadDim>::template Widen<T>(
+          codes, stage_of(first_key) + warp * S::kTileBytes,
+          [](int row, int chunk) { return SharedTile<kHeadDim>::Offset(row, chunk); });
+    }
     __syncthreads();  // This stage is full, and every warp has left the other.
     start_copy(first_key + S::kKeys);
-    const uint32_t stage = stage_of(first_key);
+    const uint32_t stage = SharedAddress(stage_of(first_key));
     attention.template Attend<S::kKeys>(stage, stage + S::kStageBytes / 2, [&](auto& scores) {
       if (steps.NeedsMask(first_key)) visible.Mask(scores, first_key);
     });
@@ -88,9 +103,10 @@ void LaunchPrefillAttention(const Stream& stream, const AttentionArgs& args,
                             const AttentionWork& work) {
   const dim3 grid(args.cache.num_kv_heads * work.MaxTiles(args.batch));
   WithHeadType(args.out.dtype, args.cache.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
+    using S = Shape<HeadDim::value>;
+    const int shared_bytes = S::kSharedBytes + (args.cache.dtype == DType::kFp8 ? S::kFp8Bytes : 0);
     Launch(stream, PrefillAttentionKernel<T, HeadDim::value>,
-           {grid, kWarps * kWarpSize, Shape<HeadDim::value>::kSharedBytes, kLargestCarveout}, args,
-           work);
+           {grid, kWarps * kWarpSize, shared_bytes, kLargestCarveout}, args, work);
   });
 }
 

@@ -3,16 +3,17 @@
 // One persistent block per SM, of three warpgroups. A producer warp streams keys and values into
 // shared memory, one TMA copy per KV block. Two consumer warpgroups own 64 rows each. They take
 // turns at the tensor cores, so that one's softmax runs under the other's products; and each starts
-// the scores of a step together with the output of the step before.
-#include <cudaTypedefs.h>
-
+// the scores of a step together with the output of the step before. An FP8 cache takes all four
+// producer warps, which widen it on its way.
 #include <algorithm>
 
+#include "kernels/cuda/attention/fp8_tile.cuh"
 #include "kernels/cuda/attention/prefill_rows.cuh"
 #include "kernels/cuda/attention/work.h"
 #include "kernels/cuda/device/dependency.cuh"
-#include "kernels/cuda/device/sm90.cuh"
+#include "kernels/cuda/device/wgmma.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/tensor_map.h"
 
 namespace baton::cuda {
 namespace {
@@ -21,6 +22,7 @@ constexpr int kHeadDim = 128;
 constexpr int kKeys = 128;  // Per step.
 constexpr int kStages = 2;
 constexpr int kConsumerWarps = kPrefillRows / 16;
+constexpr int kProducerWarps = kWarpgroupSize / kWarpSize;
 constexpr int kThreads = 3 * kWarpgroupSize;
 
 // A stage is [group of 8 keys][half of the head] swizzled atoms. In that order a KV block's tile is
@@ -33,9 +35,9 @@ constexpr int kStageBytes = kTilesPerStep * kTileBytes;
 
 // A ring of stages. `turn` counts the steps that the block has made, over all of its tiles.
 struct Ring {
-  __device__ void Init() {
+  __device__ void Init(int producers) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].Init(1);
+      full[stage].Init(producers);
       empty[stage].Init(kConsumerWarps);
     }
   }
@@ -58,6 +60,7 @@ struct SharedMemory {
   char outputs[kConsumerWarps][16 * kHeadDim * 2];
   Ring key_ring;
   Ring value_ring;
+  alignas(16) char codes[2][kTilesPerStep][Fp8Tile<kHeadDim>::kBytes];  // FP8 keys, and values.
 };
 
 struct Job {
@@ -73,16 +76,20 @@ __device__ Job JobOfRound(const AttentionArgs& args, const AttentionWork& work, 
   return {work.tiles[tile], index % args.cache.num_kv_heads};
 }
 
+// Where a row's 16-byte chunk lies in a tile.
+__device__ int ChunkOffset(int row, int chunk) {
+  return row / 8 * kGroupBytes + chunk / 8 * kAtomBytes + row % 8 * 128 +
+         (chunk % 8 ^ row % 8) * 16;
+}
+
 // The TMA cannot skip the unused slots of a sequence's last block, whose NaNs a zero weight would
 // not cancel. So the producer warp copies that one tile of values itself.
 __device__ void CopyPartialTile(char* shared, const char* tile, int num_rows) {
 #pragma unroll 2
   for (int i = LaneIndex(); i < kTileBytes / 16; i += kWarpSize) {
     const int row = i / 16;
-    const int chunk = i % 16;
-    const int offset =
-        row / 8 * kGroupBytes + chunk / 8 * kAtomBytes + row % 8 * 128 + (chunk % 8 ^ row % 8) * 16;
-    StorePacked(shared + offset, row < num_rows ? LoadPacked(tile + i * 16) : uint4{});
+    StorePacked(shared + ChunkOffset(row, i % 16),
+                row < num_rows ? LoadPacked(tile + i * 16) : uint4{});
   }
   FenceAsyncProxy();
   __syncwarp();
@@ -133,6 +140,61 @@ __device__ void Produce(const AttentionArgs& args, const AttentionWork& work,
                         partial_rows);
       }
       fill(shared.value_ring, values, turn, value_tile, partial_lane);
+    }
+  }
+}
+
+// Each warp takes its share of every step's KV blocks, and stages their codes one step ahead.
+template <typename T>
+__device__ void ProduceFromFp8(const AttentionArgs& args, const AttentionWork& work,
+                               SharedMemory& shared) {
+  using Codes = Fp8Tile<kHeadDim>;
+  constexpr int kTilesPerWarp = kTilesPerStep / kProducerWarps;
+  const int first_tile = WarpIndex() * kTilesPerWarp;
+  uint32_t turn = 0;
+  for (int round = 0;; ++round) {
+    const Job job = JobOfRound(args, work, round);
+    if (job.tile.query_len == 0) return;
+    const KeySteps<kKeys> steps(job.tile, work, args.sliding_window);
+    // Lane i holds the warp's i-th block of a step.
+    const auto blocks_at = [&](int first_key) {
+      const int key = first_key + (first_tile + LaneIndex() % kTilesPerWarp) * kBlockSize;
+      return key < steps.end
+                 ? args.batch.block_tables[job.tile.block_table_start + key / kBlockSize]
+                 : 0;
+    };
+    const auto stage_codes = [&](int is_value, int first_key, int blocks) {
+#pragma unroll 1
+      for (int i = 0; i < kTilesPerWarp && first_key < steps.end; ++i) {
+        const int64_t offset = args.cache.KeyOffset(
+            __shfl_sync(kAllLanes, blocks, i), is_value * args.cache.num_kv_heads + job.kv_head);
+        Codes::Stage(shared.codes[is_value][first_tile + i], args.cache, offset,
+                     steps.end - first_key - (first_tile + i) * kBlockSize);
+      }
+      CommitCopies();
+    };
+
+    const int first_blocks = blocks_at(steps.begin);
+    stage_codes(0, steps.begin, first_blocks);
+    stage_codes(1, steps.begin, first_blocks);
+    for (int first_key = steps.begin; first_key < steps.end; first_key += kKeys, ++turn) {
+      const int next_blocks = blocks_at(first_key + kKeys);
+#pragma unroll 1
+      for (int is_value = 0; is_value < 2; ++is_value) {
+        Ring& ring = is_value == 1 ? shared.value_ring : shared.key_ring;
+        char* stage = (is_value == 1 ? shared.values : shared.keys)[turn % kStages];
+        WaitForCopies<1>();
+        ring.WaitUntilEmpty(turn);
+#pragma unroll 1
+        for (int i = first_tile; i < first_tile + kTilesPerWarp; ++i) {
+          Codes::Widen<T>(shared.codes[is_value][i], stage + i * kTileBytes,
+                          [](int row, int chunk) { return ChunkOffset(row, chunk); });
+        }
+        FenceAsyncProxy();
+        __syncwarp();
+        if (LaneIndex() == 0) ring.full[turn % kStages].Arrive();
+        stage_codes(is_value, first_key + kKeys, next_blocks);
+      }
     }
   }
 }
@@ -286,9 +348,10 @@ __global__ void __launch_bounds__(kThreads, 1)
                                const __grid_constant__ CUtensorMap cache_map) {
   extern __shared__ __align__(kAtomBytes) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory*>(memory);
+  const bool is_fp8 = args.cache.dtype == DType::kFp8;
   if (threadIdx.x == 0) {
-    shared.key_ring.Init();
-    shared.value_ring.Init();
+    shared.key_ring.Init(is_fp8 ? kProducerWarps : 1);
+    shared.value_ring.Init(is_fp8 ? kProducerWarps : 1);
     FenceAsyncProxy();
   }
   __syncthreads();
@@ -297,7 +360,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (threadIdx.x < kWarpgroupSize) {
     ShrinkRegisters<40>();
-    if (WarpIndex() == 0) Produce(args, work, cache_map, shared);
+    if (is_fp8) {
+      ProduceFromFp8<T>(args, work, shared);
+    } else if (WarpIndex() == 0) {
+      Produce(args, work, cache_map, shared);
+    }
   } else {
     GrowRegisters<232>();
     Consume<T>(args, work, shared);
@@ -306,25 +373,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 // The cache as [group of 8 rows][half of the head][row][64 elements], with a tile as its box.
 CUtensorMap MapCache(const KvCache& cache) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    Check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault, nullptr),
-          "finding cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const cuuint64_t num_groups = cache.num_blocks * cache.block_elements() / (8 * kHeadDim);
-  const cuuint64_t sizes[] = {64, 8, 2, num_groups};
-  const cuuint64_t byte_strides[] = {kHeadDim * 2, 128, kGroupBytes};
-  const cuuint32_t box[] = {64, 8, 2, kBlockSize / 8};
-  const cuuint32_t steps[] = {1, 1, 1, 1};
-  CUtensorMap map;
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, cache.data, sizes, byte_strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  Check(result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "cuTensorMapEncodeTiled");
-  return map;
+  const uint64_t num_groups = cache.num_blocks * cache.block_elements() / (8 * kHeadDim);
+  return MapSwizzledTensor(cache.data, {{64, 8, 2, num_groups}}, {{kHeadDim * 2, 128, kGroupBytes}},
+                           {{64, 8, 2, kBlockSize / 8}});
 }
 
 }  // namespace
@@ -335,7 +386,7 @@ void LaunchPrefillAttentionSm90(const Stream& stream, const AttentionArgs& args,
   WithElementType(args.out.dtype, [&]<typename T>(T) {
     Launch(stream, PrefillAttentionSm90Kernel<T>,
            {grid, kThreads, sizeof(SharedMemory), kLargestCarveout}, args, work,
-           MapCache(args.cache));
+           args.cache.dtype == DType::kFp8 ? CUtensorMap{} : MapCache(args.cache));
   });
 }
 

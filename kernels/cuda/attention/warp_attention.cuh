@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/device/mma.cuh"
 #include "kernels/cuda/device/reduce.cuh"
+#include "kernels/cuda/device/small_float.cuh"
 #include "kernels/kv_layout.h"
 
 namespace baton::cuda {
@@ -25,7 +26,7 @@ struct SharedTile {
   static constexpr int kRowBytes = kHeadDim * 2;
 
   __device__ static int Offset(int row, int chunk) {
-    return row * kRowBytes + (chunk ^ (row % 8)) * 16;
+    return row * kRowBytes + (chunk ^ (kChunks < 8 ? row / 2 % 4 : row % 8)) * 16;
   }
 
   // Calls body(row, chunk) for this lane's share of 16 rows.
@@ -166,6 +167,41 @@ struct WarpAttention {
         Mma<T>(output[2 * n], weights, b.x, b.y);
         Mma<T>(output[2 * n + 1], weights, b.z, b.w);
       }
+    }
+  }
+
+  // The same for one block's tiles of FP8, which are loaded as if two values were one element. That
+  // shuffles each run of 16 dimensions. With t = lane % 4, the lane's queries must hold dimensions
+  // 4t to 4t + 3 of a run; and its two tiles of output hold the even and the odd ones of those.
+  template <typename MaskScores>
+  __device__ void AttendToFp8(uint32_t keys, uint32_t values, MaskScores mask) {
+    using Bytes = SharedTile<kHeadDim / 2>;
+    const int lane = LaneIndex();
+    float scores[2][4] = {};
+    const auto score = [&](int n, int k, uint32_t codes) {
+      Mma<T>(scores[n], queries[k], WidenE4M3<T>(codes, 0, 1), WidenE4M3<T>(codes, 2, 3));
+    };
+#pragma unroll
+    for (int k = 0; k < kHeadDim / 16; k += 2) {
+      const uint4 b =
+          LoadMatrices(keys + Bytes::Offset(lane / 16 * 8 + lane % 8, k + lane / 8 % 2));
+      score(0, k, b.x);
+      score(1, k, b.z);
+      score(0, k + 1, b.y);
+      score(1, k + 1, b.w);
+    }
+    mask(scores);
+    Shrink(Softmax(scores));
+    const uint4 weights = PackWeights(scores[0], scores[1]);
+    const auto add = [&](int run, uint32_t first, uint32_t second) {
+      Mma<T>(output[2 * run], weights, WidenE4M3<T>(first, 0, 2), WidenE4M3<T>(second, 0, 2));
+      Mma<T>(output[2 * run + 1], weights, WidenE4M3<T>(first, 1, 3), WidenE4M3<T>(second, 1, 3));
+    };
+#pragma unroll
+    for (int run = 0; run < kHeadDim / 16; run += 2) {
+      const uint4 b = LoadMatricesTransposed(values + Bytes::Offset(lane % 16, run + lane / 16));
+      add(run, b.x, b.y);
+      add(run + 1, b.z, b.w);
     }
   }
 

@@ -1,6 +1,7 @@
 #include "kernels/cuda/gemm/library_gemm.h"
 
 #include <cstdint>
+#include <cstdlib>
 
 #include "absl/log/log.h"
 
@@ -18,15 +19,22 @@ void CheckBlas(cublasStatus_t result, const char* what) {
 }
 
 // cuBLASLt is column-major, so it sees each of our matrices transposed.
-template <typename View>
-cublasLtMatrixLayoutOpaque_t LayoutOf(const View& view) {
+cublasLtMatrixLayoutOpaque_t Layout(DType dtype, int rows, int cols, int stride) {
   cudaDataType type = CUDA_R_32F;
-  if (view.dtype == DType::kBF16) type = CUDA_R_16BF;
-  if (view.dtype == DType::kF16) type = CUDA_R_16F;
+  if (dtype == DType::kBF16) type = CUDA_R_16BF;
+  if (dtype == DType::kF16) type = CUDA_R_16F;
+  if (dtype == DType::kFp8) type = CUDA_R_8F_E4M3;
   cublasLtMatrixLayoutOpaque_t layout = {};
-  CheckBlas(cublasLtMatrixLayoutInit(&layout, type, view.cols, view.rows, view.cols),
+  CheckBlas(cublasLtMatrixLayoutInit(&layout, type, cols, rows, stride),
             "cublasLtMatrixLayoutInit");
   return layout;
+}
+
+template <typename Value>
+void Set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, Value value) {
+  // NOLINTNEXTLINE(bugprone-sizeof-expression,bugprone-multi-level-implicit-pointer-conversion)
+  CheckBlas(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof(Value)),
+            "cublasLtMatmulDescSetAttribute");
 }
 
 template <typename Value>
@@ -43,17 +51,29 @@ LibraryGemm::LibraryGemm(void* workspace, bool batch_invariant)
   cublasLtHandle_t handle = nullptr;
   CheckBlas(cublasLtCreate(&handle), "cublasLtCreate");
   handle_.reset(handle);
-  CheckBlas(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F),
-            "cublasLtMatmulDescInit");
-  const cublasOperation_t transpose = CUBLAS_OP_T;
-  CheckBlas(cublasLtMatmulDescSetAttribute(&operation_, CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
-                                           sizeof(transpose)),
-            "cublasLtMatmulDescSetAttribute");
+  for (cublasLtMatmulDesc_t operation : {&operation_, &scaled_operation_}) {
+    CheckBlas(cublasLtMatmulDescInit(operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+              "cublasLtMatmulDescInit");
+    Set(operation, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+  }
+  for (const auto attribute :
+       {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE}) {
+    Set(&scaled_operation_, attribute, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+  }
+  if (const char* k = std::getenv("K_FAST"); k && *k == '1')
+    Set(&scaled_operation_, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
 }
 
-cublasLtMatmulAlgo_t LibraryGemm::ChooseAlgorithm(const Matrix& out, const Matrix& in,
-                                                  const Weight& weight) {
-  Plan plan = {.weight = LayoutOf(weight), .in = LayoutOf(in), .out = LayoutOf(out)};
+LibraryGemm::Plan LibraryGemm::Describe(const LibraryProduct& product, int num_tokens) {
+  const Weight& weight = product.weight;
+  return {.weight = Layout(weight.dtype, weight.rows, weight.cols, weight.cols),
+          .in = Layout(product.in.dtype, num_tokens, weight.cols, weight.cols),
+          .out = Layout(product.out.dtype, num_tokens, weight.rows, product.out.cols)};
+}
+
+cublasLtMatmulAlgo_t LibraryGemm::ChooseAlgorithm(cublasLtMatmulDesc_t operation,
+                                                  const LibraryProduct& product) {
+  Plan plan = Describe(product, batch_invariant_ ? kInvariantRows : product.in.rows);
 
   cublasLtMatmulPreferenceOpaque_t preference = {};
   CheckBlas(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
@@ -70,29 +90,37 @@ cublasLtMatmulAlgo_t LibraryGemm::ChooseAlgorithm(const Matrix& out, const Matri
 
   cublasLtMatmulHeuristicResult_t best = {};
   int num_found = 0;
-  CheckBlas(cublasLtMatmulAlgoGetHeuristic(handle_.get(), &operation_, &plan.weight, &plan.in,
+  CheckBlas(cublasLtMatmulAlgoGetHeuristic(handle_.get(), operation, &plan.weight, &plan.in,
                                            &plan.out, &plan.out, &preference, 1, &best, &num_found),
             "cublasLtMatmulAlgoGetHeuristic");
   if (num_found == 0) {
-    LOG(FATAL) << "cuBLASLt has no kernel for " << in.rows << " x " << in.cols << " x " << out.cols;
+    LOG(FATAL) << "cuBLASLt has no kernel for " << product.in.rows << " x " << product.in.cols
+               << " x " << product.weight.rows << " in " << NameOf(product.in.dtype);
   }
   return best.algo;
 }
 
-void LibraryGemm::Multiply(const Stream& stream, const Matrix& out, const Matrix& in,
-                           const Weight& weight) {
-  const auto [entry, is_new] = plans_.try_emplace(Shape{in.rows, in.cols, out.cols, out.dtype});
+void LibraryGemm::Multiply(const Stream& stream, const LibraryProduct& product) {
+  const auto& [out, in, weight, first_out_col, in_scales, weight_scales] = product;
+  cublasLtMatmulDesc_t operation = &operation_;
+  if (weight_scales != nullptr) {
+    operation = &scaled_operation_;
+    Set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, weight_scales);
+    Set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, in_scales);
+  }
+  const auto [entry, is_new] =
+      plans_.try_emplace(Shape{in.rows, in.cols, weight.rows, out.cols, in.dtype, out.dtype});
   Plan& plan = entry->second;
   if (is_new) {
-    const int rows = batch_invariant_ ? kInvariantRows : in.rows;
-    plan = {LayoutOf(weight), LayoutOf(in), LayoutOf(out),
-            ChooseAlgorithm(out.Top(rows), in.Top(rows), weight)};
+    plan = Describe(product, in.rows);
+    plan.algorithm = ChooseAlgorithm(operation, product);
   }
+  void* first = static_cast<char*>(out.data) + first_out_col * SizeOf(out.dtype);
   const float one = 1;
   const float zero = 0;
-  CheckBlas(cublasLtMatmul(handle_.get(), &operation_, &one, weight.data, &plan.weight, in.data,
-                           &plan.in, &zero, out.data, &plan.out, out.data, &plan.out,
-                           &plan.algorithm, workspace_, kWorkspaceBytes, stream.handle),
+  CheckBlas(cublasLtMatmul(handle_.get(), operation, &one, weight.data, &plan.weight, in.data,
+                           &plan.in, &zero, first, &plan.out, first, &plan.out, &plan.algorithm,
+                           workspace_, kWorkspaceBytes, stream.handle),
             "cublasLtMatmul");
 }
 

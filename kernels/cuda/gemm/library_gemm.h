@@ -13,6 +13,17 @@
 
 namespace baton::cuda {
 
+// in * weight^T, accumulated in float, fills weight.rows columns of `out`.
+struct LibraryProduct {
+  Matrix out;
+  Matrix in;
+  Weight weight;
+  int first_out_col = 0;  // A multiple of 8.
+  // For FP8 operands, on Hopper: a factor for each of their rows.
+  const float* in_scales = nullptr;
+  const float* weight_scales = nullptr;
+};
+
 // For one stream, and one thread at a time.
 class LibraryGemm {
  public:
@@ -23,8 +34,7 @@ class LibraryGemm {
   // `batch_invariant`, a weight is multiplied by one kernel, without split-K, whatever the input.
   LibraryGemm(void* workspace, bool batch_invariant);
 
-  // out = in * weight^T, accumulated in float.
-  void Multiply(const Stream& stream, const Matrix& out, const Matrix& in, const Weight& weight);
+  void Multiply(const Stream& stream, const LibraryProduct& product);
 
  private:
   // Asking for an algorithm takes longer than launching it, so each shape asks once.
@@ -34,14 +44,17 @@ class LibraryGemm {
     cublasLtMatrixLayoutOpaque_t out;
     cublasLtMatmulAlgo_t algorithm;
   };
-  using Shape = std::tuple<int, int, int, DType>;
+  using Shape = std::tuple<int, int, int, int, DType, DType>;
 
-  cublasLtMatmulAlgo_t ChooseAlgorithm(const Matrix& out, const Matrix& in, const Weight& weight);
+  static Plan Describe(const LibraryProduct& product, int num_tokens);
+  cublasLtMatmulAlgo_t ChooseAlgorithm(cublasLtMatmulDesc_t operation,
+                                       const LibraryProduct& product);
 
   void* workspace_;
   bool batch_invariant_;
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   cublasLtMatmulDescOpaque_t operation_ = {};
+  cublasLtMatmulDescOpaque_t scaled_operation_ = {};
   absl::flat_hash_map<Shape, Plan> plans_;
 };
 
