@@ -14,6 +14,7 @@ dependencies:
   - protobuf
   - grpcurl=1.9
   - httpx
+  - openssl>=3.4
   - jsonschema=4
   - psutil
   - pytest=9
