@@ -29,7 +29,8 @@ namespace {
 
 std::string_view InstructionSetName() {
   const int64_t best = hwy::SupportedAndGeneratedTargets().front();
-  return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
+  if (best != HWY_AVX3) return hwy::TargetName(best);
+  return cpu::EnableAmx() ? "AVX-512 and AMX" : "AVX-512";
 }
 
 void CopyBlocksNow(const CopyBlocksArgs& args) {

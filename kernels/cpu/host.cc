@@ -2,9 +2,12 @@
 
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <fstream>
 #include <memory>
 #include <numeric>
@@ -135,6 +138,22 @@ MemoryInfo ReadHostMemory(const fs::path& root) {
   return {.total_bytes = static_cast<size_t>(total),
           .free_bytes = static_cast<size_t>(available),
           .used_bytes = static_cast<size_t>(resident)};
+}
+
+bool EnableAmx() {
+#ifdef __x86_64__
+  static const bool enabled = [] {
+    constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, since Linux 5.16.
+    constexpr int kTileData = 18;
+    const char* setting = std::getenv("BATON_CPU_AMX");
+    return (setting == nullptr || std::string_view(setting) != "0") &&
+           __builtin_cpu_supports("amx-int8") &&
+           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  }();
+  return enabled;
+#else
+  return false;
+#endif
 }
 
 absl::StatusOr<Buffer> MapMemory(size_t bytes) {

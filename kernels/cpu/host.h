@@ -24,6 +24,10 @@ int CountUsableCores(std::span<const int> cpus, const std::filesystem::path& roo
 // File cache counts as free, since the kernel gives it up on demand.
 MemoryInfo ReadHostMemory(const std::filesystem::path& root = "/");
 
+// Asks Linux for the processor's 8-bit AMX tiles, once, and says whether threads may use them.
+// BATON_CPU_AMX=0 declines them.
+bool EnableAmx();
+
 // Zeroed pages, huge ones where the kernel has them, which cost nothing until they are touched.
 absl::StatusOr<Buffer> MapMemory(size_t bytes);
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "kernels/cpu/host.h"
 #include "kernels/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -14,6 +15,7 @@
 #include "hwy/foreach_target.h"
 // Per-target headers follow foreach_target.h.
 #include "hwy/highway.h"
+#include "kernels/cpu/quantized_amx-inl.h"
 #include "kernels/cpu/quantized_decoders-inl.h"
 #include "kernels/cpu/simd-inl.h"
 
@@ -254,9 +256,10 @@ class FloatTile {
   Floats scales_[kVectors];
 };
 
+// Multiplies the tokens from `first_token` on.
 template <typename Tile>
-void MultiplyStretch(const Stretch& stretch, const void* input, int tokens, float* sums) {
-  const GroupScales header(stretch);
+HWY_NOINLINE void MultiplyTokens(const Stretch& stretch, const GroupScales& header,
+                                 const void* input, int first_token, int tokens, float* sums) {
   const uint8_t* block = header.codes();
   const auto* in = static_cast<const Tile::Input*>(input);
   Prefetcher prefetcher(stretch, block, Tile::kBlockBytes);
@@ -267,7 +270,7 @@ void MultiplyStretch(const Stretch& stretch, const void* input, int tokens, floa
       HWY_UNROLL(1)
       for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
         const Tile tile(block, header, col, row);
-        int64_t token = 0;
+        int64_t token = first_token;
         for (; Tile::kTokens > 1 && token + Tile::kTokens <= tokens; token += Tile::kTokens) {
           tile.template Multiply<Tile::kTokens>(in + token, sums + token * kPanelRows + row);
         }
@@ -280,6 +283,51 @@ void MultiplyStretch(const Stretch& stretch, const void* input, int tokens, floa
     block += Tile::kBlockBytes;
     in += tokens;
   }
+}
+
+template <typename Tile>
+void MultiplyStretch(const Stretch& stretch, const void* input, int tokens, float* sums) {
+  MultiplyTokens<Tile>(stretch, GroupScales(stretch), input, 0, tokens, sums);
+}
+
+#if HWY_TARGET == HWY_AVX3
+template <typename Decoder, bool kMins>
+void MultiplyStretchOnTiles(const Stretch& stretch, const void* input, int tokens, float* sums) {
+  using Tile = IntegerTile<Decoder, 1, kMins>;
+  const GroupScales header(stretch);
+  const int tiled_tokens = tokens - tokens % kAmxTokens;
+  if (tiled_tokens > 0) {
+    const int blocks = stretch.cols / kBlockCols;
+    amx::Product<kMins> product(header, blocks, static_cast<const RoundedBlock*>(input), tokens);
+    const Bytes bias = hn::Set(kBytes, stretch.format->level_bias());
+    Prefetcher prefetcher(stretch, header.codes(), Tile::kBlockBytes);
+    for (int block = 0; block < blocks; ++block) {
+      prefetcher.FetchShare();
+      const uint8_t* codes = header.codes() + block * Tile::kBlockBytes;
+      HWY_UNROLL(1)
+      for (int row = 0; row < kPanelRows; row += kLanes) {
+        HWY_UNROLL(8)
+        for (int quad = 0; quad < kBlockQuads; ++quad) {
+          hn::Store(hn::Sub(Decoder::Decode(codes, row, quad), bias), kBytes,
+                    product.levels(block, quad, row));
+        }
+      }
+    }
+    product.AddTo(sums);
+  }
+  if (tiled_tokens < tokens)
+    MultiplyTokens<Tile>(stretch, header, input, tiled_tokens, tokens, sums);
+}
+#endif
+
+// For groups of whole blocks. With smaller ones, scaling is most of the work, and AMX would not
+// pay.
+template <typename Decoder, bool kMins>
+auto WholeBlockKernel() {
+#if HWY_TARGET == HWY_AVX3
+  if (EnableAmx()) return &MultiplyStretchOnTiles<Decoder, kMins>;
+#endif
+  return &MultiplyStretch<IntegerTile<Decoder, 1, kMins>>;
 }
 
 template <Number kCode>
@@ -296,11 +344,11 @@ StretchKernels IntegerKernels(const PanelFormat& format) {
       if constexpr (Decoder::kBits == 2) {
         if (halves) return {MultiplyStretch<IntegerTile<Decoder, 2, true>>, read_row};
       }
-      return {MultiplyStretch<IntegerTile<Decoder, 1, true>>, read_row};
+      return {WholeBlockKernel<Decoder, true>(), read_row};
     }
   }
   if (halves) return {MultiplyStretch<IntegerTile<Decoder, 2, false>>, read_row};
-  return {MultiplyStretch<IntegerTile<Decoder, 1, false>>, read_row};
+  return {WholeBlockKernel<Decoder, false>(), read_row};
 }
 
 StretchKernels ChooseKernels(const PanelFormat& format) {

@@ -7,6 +7,9 @@
 
 namespace baton::cpu {
 
+// Tokens that `multiply` takes at once where there is AMX; its other kernels take divisors of it.
+inline constexpr int kAmxTokens = 16;
+
 // One token's inputs to one block, rounded to 8 bits: input i is about scale * levels[i].
 struct RoundedBlock {
   int8_t levels[kBlockCols];

@@ -120,8 +120,8 @@ constexpr int kSlabTokens = 512;
 // Enough to make decoding a block cheap, and few enough that a stretch of their inputs (22 KiB) and
 // a panel's sums (8 KiB) fit the L1 cache.
 constexpr int kMaxBunchTokens = 64;
-// The most tokens that a kernel takes at once.
-constexpr int kTileTokens = 4;
+// Tokens that a task prepares; their blocks are neighbours, and share cache lines.
+constexpr int kPrepareTokens = 4;
 constexpr int kMaxTaskPanels = 4;
 // Up to here the weights are the traffic, and they stream best a panel at a time.
 constexpr int kMaxStreamingTokens = 8;
@@ -152,13 +152,13 @@ class Slab {
         layout_(LayoutOf(args.weight)),
         tokens_(tokens),
         num_bunches_(CeilDiv(tokens.count, kMaxBunchTokens)),
-        bunch_tokens_(RoundUp(CeilDiv(tokens.count, num_bunches_), kTileTokens)),
+        bunch_tokens_(RoundUp(CeilDiv(tokens.count, num_bunches_), kAmxTokens)),
         workspace_(static_cast<char*>(workspace)) {}
 
   void Prepare(ThreadPool& pool) const {
-    pool.ParallelFor(CeilDiv(tokens_.count, kTileTokens), [&](int tile, int /*thread*/) {
-      const int end = std::min(tokens_.count, (tile + 1) * kTileTokens);
-      for (int token = tile * kTileTokens; token < end; ++token) {
+    pool.ParallelFor(CeilDiv(tokens_.count, kPrepareTokens), [&](int task, int /*thread*/) {
+      const int end = std::min(tokens_.count, (task + 1) * kPrepareTokens);
+      for (int token = task * kPrepareTokens; token < end; ++token) {
         const Range bunch = Bunch(token / bunch_tokens_);
         for (int input = 0; input < std::ssize(layout_.inputs); ++input) {
           const InputForm& form = layout_.inputs[input];

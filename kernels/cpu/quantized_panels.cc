@@ -189,6 +189,7 @@ void PackPlanes(const uint8_t* codes, int count, uint8_t* to) {
   uint32_t quads[kBlockQuads] = {};
   std::memcpy(quads, codes, count == kBlockCols ? kBlockCols : kBlockCols / 2);
   uint32_t words[kBits] = {};
+#pragma GCC unroll 8
   for (int quad = 0; quad < kBlockQuads; ++quad) {
     words[PlaneOf(kLow, quad)] |= (quads[quad] & FieldMask(kLow)) << ShiftOf(kLow, quad);
     if constexpr (kHigh > 0) {
@@ -196,6 +197,7 @@ void PackPlanes(const uint8_t* codes, int count, uint8_t* to) {
                                             << ShiftOf(kHigh, quad);
     }
   }
+#pragma GCC unroll 8
   for (int plane = 0; plane < kBits; ++plane) {
     std::memcpy(to + plane * kPlaneBytes, &words[plane], kQuadCols);
   }

@@ -5,6 +5,7 @@
 
 #include "absl/container/fixed_array.h"
 #include "absl/functional/function_ref.h"
+#include "kernels/cpu/attention.h"
 #include "kernels/cpu/panels.h"
 #include "kernels/cpu/quantized_linear.h"
 #include "kernels/cpu/targets.h"
@@ -87,7 +88,12 @@ void StoreHead(const float* head, const KvCache& cache, int64_t offset) {
   const int size = cache.head_dim;
   if (cache.dtype == DType::kFp8) {
     uint8_t* codes = static_cast<uint8_t*>(cache.data) + offset;
-    for (int i = 0; i < size; ++i) codes[i] = FloatToE4M3(head[i]);
+    // The compiler vectorizes a loop of a fixed length.
+    for (int start = 0; start < size; start += kHeadDimMultiple) {
+      uint8_t some[kHeadDimMultiple];
+      for (int i = 0; i < kHeadDimMultiple; ++i) some[i] = FloatToE4M3(head[start + i]);
+      std::copy_n(some, kHeadDimMultiple, codes + start);
+    }
   } else {
     std::copy_n(head, size, static_cast<float*>(cache.data) + offset);
   }
