@@ -24,7 +24,7 @@ x-baton: &baton
 
 x-worker: &worker
   <<: *baton
-  command: [worker, --drain-timeout=120]
+  command: [worker, --port=8000, --drain-timeout=120]
   environment:
     BATON_MODEL: ${BATON_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
     # Each worker would otherwise take every core.

@@ -69,19 +69,12 @@ class Router::Impl {
 
   template <typename Request>
   Generation Generate(Request request, Delivery delivery, std::string request_id) {
-    const RequestId id = next_id_++;
-    auto buffer = std::make_shared<OutputBuffer>(options_.max_stream_buffer_bytes, [this, id] {
-      Post([this, id] { coordinator_.Cancel(id, Now()); });
-    });
-    Arrival arrival{.id = id,
-                    .time = Now(),
-                    .delivery = delivery,
-                    .buffer = buffer,
-                    .request_id = std::move(request_id)};
+    Arrival arrival = Arrive(delivery, std::move(request_id));
+    Generation generation(arrival.buffer);
     Post([this, arrival = std::move(arrival), request = std::move(request)]() mutable {
       Admit(std::move(arrival), std::move(request));
     });
-    return Generation(std::move(buffer));
+    return generation;
   }
 
   void CountRejection(absl::StatusCode code, std::string request_id) {
@@ -202,6 +195,18 @@ class Router::Impl {
     std::vector<v1::Report> early_reports;
     std::vector<Callback<v1::DrainResponse>> drain_callbacks;
   };
+
+  Arrival Arrive(Delivery delivery, std::string request_id) {
+    const RequestId id = next_id_++;
+    auto buffer = std::make_shared<OutputBuffer>(options_.max_stream_buffer_bytes, [this, id] {
+      Post([this, id] { coordinator_.Cancel(id, Now()); });
+    });
+    return {.id = id,
+            .time = Now(),
+            .delivery = delivery,
+            .buffer = std::move(buffer),
+            .request_id = std::move(request_id)};
+  }
 
   // Runs `event` on the loop.
   template <typename Event>

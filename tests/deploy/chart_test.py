@@ -122,7 +122,7 @@ def test_baton_accepts_every_option_of_the_schema(dummy_model):
     values = {name: options_of(schema["properties"][name]) for name in ("model", "router")}
     values["worker"] = options_of(schema["definitions"]["pool"]) | {"device": "cpu"}
     values["worker"]["options"] |= {"threads": 1, "swapSpace": 0, "handoffBufferMb": 0}
-    values["model"]["options"]["loadFormat"] = "dummy"
+    values["model"]["options"] |= {"loadFormat": "dummy", "chatTemplate": "{{ messages }}"}
     objects = render(values=values | {"logging": {"requests": False}})
     for name, first in (("router", ["--worker=127.0.0.1:1"]), ("worker", [dummy_model])):
         arguments = container_of(objects, name)["args"][2:]

@@ -8,17 +8,19 @@ import contextlib
 import json
 import re
 import shlex
+import ssl
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
 from tests.deploy.programs import DEPLOY, program
 from tests.support.network import Host, Network, NoNamespacesError, private_network
-from tests.support.server import REPOSITORY, baton_binary
+from tests.support.server import REPOSITORY, REQUEST_SECONDS, baton_binary
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,13 @@ def sandbox(host: Host, names: Names, user: str, mounts: Sequence[Mount]) -> lis
     """A command that executes the rest in a new container."""
     binary = baton_binary().resolve()
     flags = ["--unshare-pid", "--unshare-ipc", "--as-pid-1", "--proc", "/proc", "--dev", "/dev"]
+    for mount in mounts:
+        flags += ["--perms", "755", "--dir", mount.target]
+        if mount.source:
+            flags += ["--ro-bind", str(mount.source), mount.target]
+        else:
+            flags += ["--perms", "1777", "--tmpfs", mount.target]
+    # After those, since the checkout may lie in /tmp.
     system = map(Path, ("/usr", "/bin", "/lib", "/lib64", "/sys"))
     for path in (*system, REPOSITORY / ".env/build", binary.parent):
         flags += ["--perms", "755", "--dir", str(path), "--ro-bind", str(path), str(path)]
@@ -80,12 +89,6 @@ def sandbox(host: Host, names: Names, user: str, mounts: Sequence[Mount]) -> lis
     flags += ["--ro-bind", str(names.folder), "/names", "--perms", "755", "--dir", "/etc"]
     for name in ("hosts", "host.conf", "nsswitch.conf"):
         flags += ["--symlink", f"/names/{name}", f"/etc/{name}"]
-    for mount in mounts:
-        flags += ["--perms", "755", "--dir", mount.target]
-        if mount.source:
-            flags += ["--ro-bind", str(mount.source), mount.target]
-        else:
-            flags += ["--perms", "1777", "--tmpfs", mount.target]
     uid, gid = user.split(":")
     drop = [f"--reuid={uid}", f"--regid={gid}", "--clear-groups", "--no-new-privs"]
     ip, *enter = host.launcher
@@ -116,6 +119,19 @@ class Container:
             self.send_signal(9)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(0.1)
+
+
+def client_on(host: Host, url: str = "", verify: ssl.SSLContext | bool = True) -> httpx.Client:
+    """An HTTP client that connects from `host`, whichever thread uses it, and anew each time."""
+    transport = httpx.HTTPTransport(verify=verify, limits=httpx.Limits(max_keepalive_connections=0))
+    send = transport.handle_request
+
+    def send_from_host(request: httpx.Request) -> httpx.Response:
+        with host.entered():
+            return send(request)
+
+    transport.handle_request = send_from_host
+    return httpx.Client(base_url=url, transport=transport, timeout=REQUEST_SECONDS, trust_env=False)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import httpx
 import yaml
 
 from tests.deploy.programs import CHART, Json, daemon, example_flags, free_ports, output_of, program
+from tests.support.certificates import openssl
 from tests.support.server import START_SECONDS, wait_until
 
 _CONTROLLERS = "deployment,replicaset,serviceaccount,garbagecollector"
@@ -74,8 +75,8 @@ class ControlPlane:
 
 def _write_credentials(folder: Path, url: str, token: str) -> Path:
     """One self-signed certificate serves the API, and its key signs service accounts' tokens."""
-    output_of(
-        *("openssl", "req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=kubernetes"),
+    openssl(
+        *("req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=kubernetes"),
         *("-addext", "subjectAltName=IP:127.0.0.1"),
         *("-keyout", folder / "tls.key", "-out", folder / "tls.crt"),
     )
@@ -129,6 +130,7 @@ def _api_server_command(folder: Path, port: int, etcd_url: str) -> list[str]:
 
 
 def _define_custom_resources(api: httpx.Client) -> None:
+    paths = []
     for entry in yaml.safe_load(_CUSTOM_RESOURCES.read_text())["resources"]:
         group, version = entry["apiVersion"].split("/")
         plural = f"{entry['kind'].lower()}s"
@@ -148,8 +150,8 @@ def _define_custom_resources(api: httpx.Client) -> None:
             "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", json=definition
         )
         assert response.is_success, response.text
-        path = f"/apis/{group}/{version}/{plural}"
-        wait_until(lambda path=path: api.get(path).is_success, path)  # type: ignore[misc]
+        paths.append(f"/apis/{group}/{version}/{plural}")
+    wait_until(lambda: all(api.get(path).is_success for path in paths), "the custom resources")
 
 
 def _schema_of(shape: object) -> Json:
@@ -190,7 +192,7 @@ def start_control_plane(folder: Path) -> Iterator[ControlPlane]:
         def is_ready() -> bool:
             assert server.poll() is None, "kube-apiserver has exited"
             with contextlib.suppress(httpx.TransportError):
-                return api.get("/readyz").is_success
+                return bool(api.get("/readyz").is_success)
             return False
 
         wait_until(is_ready, "the API server", START_SECONDS)

@@ -9,7 +9,6 @@ import collections
 import contextlib
 import re
 import signal
-import ssl
 import sys
 import threading
 import time
@@ -18,7 +17,15 @@ from pathlib import Path
 
 import httpx
 
-from tests.deploy.containers import Container, Mount, Names, container_network, read_image, sandbox
+from tests.deploy.containers import (
+    Container,
+    Mount,
+    Names,
+    client_on,
+    container_network,
+    read_image,
+    sandbox,
+)
 from tests.deploy.control_plane import Namespace
 from tests.deploy.programs import LOG_TAIL_CHARACTERS, Json, selects
 from tests.support.network import Host, Network
@@ -40,6 +47,8 @@ class Pod:
         self.host, self.container, self.log = host, container, log
         self.started = self.ready = self.terminating = False
         self.failed_liveness = False
+        # When each kind of probe last passed.
+        self.passed: dict[str, float] = {}
         # None while it runs.
         self.exit_status: int | None = None
 
@@ -61,10 +70,7 @@ class Kubelet:
         self._stop = threading.Event()
         self._threads = [threading.Thread(target=self._watch)]
         # Like the real one, it does not check a probed server's certificate.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        limits = httpx.Limits(max_keepalive_connections=0)
-        self._prober = httpx.Client(verify=context, limits=limits, timeout=30, trust_env=False)
+        self._prober = client_on(network.hub, verify=False)
         self._threads[0].start()
 
     def close(self) -> None:
@@ -94,7 +100,7 @@ class Kubelet:
     def _watch(self) -> None:
         known: dict[str, Pod] = {}
         while not self._stop.wait(_PERIOD_SECONDS):
-            # Before a new Pod starts, since it may look a name up at once.
+            # Listed first, so that a new Pod finds every name that was there when it was made.
             definitions = self.namespace.items("pods")
             self._names.publish(
                 [
@@ -181,23 +187,26 @@ class Kubelet:
                 return
 
     def _probe(self, pod: Pod) -> None:
-        pod.started = pod.started or self._passes(pod, "startupProbe")
+        pod.started = pod.started or self._holds(pod, "startupProbe")
         if not pod.started:
             return
-        pod.failed_liveness |= not self._passes(pod, "livenessProbe")
-        if (ready := self._passes(pod, "readinessProbe")) != pod.ready:
+        pod.failed_liveness |= not self._holds(pod, "livenessProbe")
+        if (ready := self._holds(pod, "readinessProbe")) != pod.ready:
             pod.ready = ready
             self._report(pod, "Running")
 
-    def _passes(self, pod: Pod, kind: str) -> bool:
+    def _holds(self, pod: Pod, kind: str) -> bool:
+        """Whether a probe passes, or last did so recently that it is still forgiven."""
         probe = pod.spec["containers"][0].get(kind)
         if probe is None:
             return True
         get = probe["httpGet"]
         url = f"{get['scheme'].lower()}://{pod.host.address}:{pod.port(get['port'])}{get['path']}"
-        with self.hub.entered(), contextlib.suppress(httpx.TransportError):
-            return self._prober.get(url).is_success
-        return False
+        with contextlib.suppress(httpx.TransportError):
+            if self._prober.get(url).is_success:
+                pod.passed[kind] = time.monotonic()
+        patience: int = probe["periodSeconds"] * probe["failureThreshold"]
+        return kind in pod.passed and time.monotonic() - pod.passed[kind] < patience
 
     def _report(self, pod: Pod, phase: str) -> None:
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())

@@ -27,10 +27,11 @@ def program(name: str) -> str:
     """Skips the test if it is not installed, except in CI."""
     folders = [REPOSITORY / ".env/deploy/bin", REPOSITORY / ".env/promtool/bin"]
     search = os.pathsep.join([*map(str, folders), os.environ["PATH"]])
-    if path := shutil.which(name, path=search):
-        return path
-    report = pytest.fail if os.environ.get("CI") else pytest.skip
-    report(f"{name} is not installed; ./dev test installs it")
+    path = shutil.which(name, path=search) or ""
+    if not path:
+        report = pytest.fail if os.environ.get("CI") else pytest.skip
+        report(f"{name} is not installed; ./dev test installs it")
+    return path
 
 
 def run(
@@ -46,7 +47,7 @@ def run(
         return subprocess.run(
             [program(name), *map(str, arguments)],
             input=stdin,
-            env=isolated | env,
+            env={**isolated, **env},
             capture_output=True,
             text=True,
             timeout=START_SECONDS,

@@ -6,8 +6,16 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.cluster import (
+    kill,
+    small_worker,
+    start_cluster,
+    terminate,
+    write_random_model,
+)
 from tests.support.commands import DUMMY_FLAGS
 from tests.support.server import REPOSITORY, Server, serve, start, wait_until
+from tests.support.streams import Stream, random_tokens, running, sampled
 
 # Everything that the format must escape.
 AWKWARD_NAME = 'a "model" \\ {é}'
@@ -55,6 +63,51 @@ def test_serve_counts_each_thing_once(dummy_model: Path) -> None:
         assert all(family.documentation and family.type != "unknown" for family in families)
         models = {sample.labels["model_name"] for family in families for sample in family.samples}
         assert models == {AWKWARD_NAME}
+
+
+def test_a_refusal_is_counted_once_by_its_reason(dummy_model: Path) -> None:
+    with serve(dummy_model, *DUMMY_FLAGS, "--api-key", "right") as server:
+        assert complete(server) == 401
+        server.http.headers["Authorization"] = "Bearer right"
+        assert server.http.post("/v1/completions", content="{").status_code == 400
+        assert complete(server, temperature=-1) == 400
+        assert [complete(server, model=name) for name in "abc"] == [404] * 3
+        for reason, count in {"unauthorized": 1, "invalid": 2, "unknown_model": 3}.items():
+            server.wait_for_metric("baton_request_rejected_total", count, reason=reason)
+        assert server.metric("baton_request_rejected_total") == 6
+        assert server.metric("baton_request_success_total") == 0
+        # What callers send makes no series.
+        labels = set(re.findall(r'model_name="(.*?)"', server.http.get("/metrics").text))
+        assert labels == {"", server.model}
+
+
+def test_a_request_that_moves_twice_and_is_cancelled_is_counted_once(tmp_path: Path) -> None:
+    worker = small_worker(write_random_model(tmp_path, seed=1))
+    with start_cluster([worker] * 3, num_started=1) as cluster:
+        router = cluster.router
+        requests = [sampled(random_tokens(50, seed), None) | {"n": 2} for seed in range(3)]
+        with running(router, requests) as streams:
+            for index, end in enumerate((terminate, kill)):
+                cluster.start_workers(index + 1)
+                end(cluster.workers[index])
+                cluster.wait_for_workers(1)
+                for stream in streams:
+                    stream.wait_for_tokens(20)
+        Stream(router, sampled(random_tokens(50, seed=9), 5)).result()
+        cluster.wait_until_all_is_free()
+
+        assert cluster.handoffs(kind="drain") >= 6
+        assert cluster.failovers() == 3
+        assert router.metric("baton_request_success_total", finished_reason="abort") == 3
+        for name, value in {
+            "request_success_total": 4,
+            "request_rejected_total": 0,
+            "time_to_first_token_seconds_count": 4,
+            "request_queue_time_seconds_count": 4,
+            "prompt_tokens_total": 200,
+            "e2e_request_latency_seconds_count": 1,
+        }.items():
+            assert router.metric(f"baton_{name}") == value, name
 
 
 def test_serve_labels_its_workers_and_answers_despite_a_frozen_one(dummy_model: Path) -> None:
