@@ -89,10 +89,13 @@ absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(ChildOptions o
   const auto [read_end, write_end] = ends;
   fcntl(read_end, F_SETFL, O_NONBLOCK);
 
+  if (options.shares_output) options.descriptors.push_back(write_end);
+  const int output = options.shares_output ? STDOUT_FILENO : write_end;
+
   const pid_t parent = getpid();
   // Unlike fork, this runs none of the handlers that libraries have registered.
   const pid_t pid = _Fork();
-  if (pid == 0) BecomeChild(parent, write_end, options.descriptors, argv.data(), envp.data());
+  if (pid == 0) BecomeChild(parent, output, options.descriptors, argv.data(), envp.data());
   const int fork_errno = errno;
   close(write_end);
   if (pid < 0) {

@@ -24,6 +24,8 @@ struct ChildOptions {
   std::vector<std::string> variables;
   // It has them in order from kFirstPassedDescriptor on.
   std::vector<int> descriptors;
+  // It prints to this process's standard output, so Poll gives no lines and need not be called.
+  bool shares_output = false;
 };
 
 class ChildProcess {
@@ -59,7 +61,7 @@ class ChildProcess {
   void Reap();
 
   const pid_t pid_;
-  const int output_;  // The child's standard output, which closes when it ends.
+  const int output_;  // A pipe from the child, which closes when it ends.
   std::string partial_line_;
   std::optional<std::string> ending_;
   bool succeeded_ = false;

@@ -1,7 +1,5 @@
 #include "services/cli/rank_processes.h"
 
-#include <unistd.h>
-
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
@@ -65,13 +63,19 @@ std::shared_ptr<RankGroup> MakeGroup(const EngineOptions& options,
   std::_Exit(status.ok() ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
-// Without the program.
+// Without the program, and without a token, which a started rank has no use for.
 std::vector<std::string> OwnArguments() {
   std::ifstream file("/proc/self/cmdline");
   std::vector<std::string> arguments;
   std::string argument;
   std::getline(file, argument, '\0');
-  while (std::getline(file, argument, '\0')) arguments.push_back(argument);
+  while (std::getline(file, argument, '\0')) {
+    if (argument == "--worker-token") {
+      std::getline(file, argument, '\0');
+    } else if (!argument.starts_with("--worker-token=")) {
+      arguments.push_back(argument);
+    }
+  }
   return arguments;
 }
 
@@ -155,8 +159,8 @@ class Host final : public HostRanks {
     return absl::OkStatus();
   }
 
-  // The rank also holds this process's standard output open. A supervisor that reads it thus sees
-  // the worker end only when every rank has given up its GPU.
+  // The ranks share one standard output, so a supervisor that reads it sees the worker end only
+  // when every one of them has given up its GPU.
   absl::Status StartRank(int local_rank, const Socket& link) {
     const std::lock_guard lock(mutex_);
     const std::string model = std::filesystem::absolute(options_.model_folder);
@@ -165,7 +169,8 @@ class Host final : public HostRanks {
         ChildProcess::Start({.arguments = OwnArguments(),
                              .variables = {absl::StrCat(kLocalRankVariable, "=", local_rank),
                                            absl::StrCat(kModelPathVariable, "=", model)},
-                             .descriptors = {link.descriptor(), STDOUT_FILENO}}));
+                             .descriptors = {link.descriptor()},
+                             .shares_output = true}));
     children_.push_back(std::move(child));
     return absl::OkStatus();
   }

@@ -31,6 +31,16 @@ inline v1::Submit MakeSubmit(uint64_t id, int prompt_seed, int prompt_length, in
   return submit;
 }
 
+inline v1::Fetch MakeFetch(uint64_t id, const v1::Submit& submit, const Engine& peer) {
+  v1::Fetch fetch;
+  fetch.set_fetch_id(id);
+  *fetch.mutable_token_ids() = submit.token_ids();
+  fetch.set_peer_worker_id(peer.hello().worker_id());
+  fetch.set_peer_address(peer.hello().transfer_address());
+  *fetch.mutable_peer_identity() = peer.hello().kv_identity();
+  return fetch;
+}
+
 class Client {
  public:
   struct Heard {

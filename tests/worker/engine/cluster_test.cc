@@ -32,16 +32,6 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::UnorderedElementsAre;
 
-v1::Fetch MakeFetch(uint64_t id, const v1::Submit& submit, const Engine& peer) {
-  v1::Fetch fetch;
-  fetch.set_fetch_id(id);
-  *fetch.mutable_token_ids() = submit.token_ids();
-  fetch.set_peer_worker_id(peer.hello().worker_id());
-  fetch.set_peer_address(peer.hello().transfer_address());
-  *fetch.mutable_peer_identity() = peer.hello().kv_identity();
-  return fetch;
-}
-
 // The same sequence, with the first `num_tokens` of `output` delivered.
 v1::Submit Resumed(v1::Submit submit, const v1::SequenceOutput& output, int num_tokens) {
   for (int index = 0; index < num_tokens; ++index) submit.add_token_ids(output.token_ids(index));

@@ -6,11 +6,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -27,6 +29,8 @@ struct FakeGpuState {
   size_t total_bytes = 1024 * kMiB;
   size_t other_process_bytes = 0;
   size_t bytes_per_graph = kMiB / 4;
+  // Runs work as soon as it is enqueued, as a rank must, since other ranks wait for it.
+  bool eager = false;
   // Waits for events hang until it is cleared and notified.
   std::atomic<bool> stuck = false;
 
@@ -82,6 +86,11 @@ class FakeGpu final : public Backend {
     });
   }
   std::unique_ptr<BlockCopier> CreateBlockCopier() override { return cpu_->CreateBlockCopier(); }
+  absl::StatusOr<std::unique_ptr<Collective>> CreateCollective(
+      const CollectiveOptions& options) override {
+    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Collective> real, cpu_->CreateCollective(options));
+    return std::make_unique<FakeCollective>(*this, std::move(real));
+  }
   std::unique_ptr<Event> CreateEvent() override { return std::make_unique<FakeEvent>(*this); }
   void Synchronize() override {
     ++state_.synchronizations;
@@ -89,7 +98,9 @@ class FakeGpu final : public Backend {
   }
   std::unique_ptr<Graph> Capture(absl::FunctionRef<void()> enqueue) override {
     Ops stream = std::exchange(pending_, {});
+    capturing_ = true;
     enqueue();
+    capturing_ = false;
     Take(state_.bytes_per_graph);
     return std::make_unique<FakeGraph>(*this, std::exchange(pending_, std::move(stream)));
   }
@@ -139,6 +150,26 @@ class FakeGpu final : public Backend {
     const Ops ops_;
   };
 
+  class FakeCollective final : public Collective {
+   public:
+    FakeCollective(FakeGpu& gpu, std::unique_ptr<Collective> real)
+        : gpu_(gpu), real_(std::move(real)) {}
+    std::string id() const override { return real_->id(); }
+    absl::Status Join(std::chrono::milliseconds timeout) override { return real_->Join(timeout); }
+    void AllReduce(const Matrix& matrix) override {
+      gpu_.Enqueue([this, matrix] { real_->AllReduce(matrix); });
+    }
+    void AllGather(const AllGatherArgs& args) override {
+      gpu_.Enqueue([this, args] { real_->AllGather(args); });
+    }
+    void Abort() override { real_->Abort(); }
+    absl::Status status() const override { return real_->status(); }
+
+   private:
+    FakeGpu& gpu_;
+    const std::unique_ptr<Collective> real_;
+  };
+
   template <typename Op, typename... Args>
   void Defer(Op op, const Args&... args) {
     Enqueue([=, this] { (cpu_.get()->*op)(args...); });
@@ -146,7 +177,12 @@ class FakeGpu final : public Backend {
 
   void Enqueue(std::function<void()> op) {
     const std::scoped_lock lock(mutex_);
-    pending_.push_back(std::move(op));
+    if (state_.eager && !capturing_) {
+      op();
+      ++num_run_;
+    } else {
+      pending_.push_back(std::move(op));
+    }
   }
 
   size_t num_enqueued() {
@@ -174,6 +210,7 @@ class FakeGpu final : public Backend {
   std::mutex mutex_;
   Ops pending_;
   size_t num_run_ = 0;
+  bool capturing_ = false;
   bool library_loaded_ = false;
 };
 

@@ -287,6 +287,7 @@ TEST_F(HandoffTest, RefusesByName) {
       {R"(model is "qwen", not "llama")", [](auto& config) { config.identity.set_model("qwen"); }},
       {R"(dtype is "fp8")", [](auto& config) { config.identity.set_dtype("fp8"); }},
       {R"(layout is "a\nb")", [](auto& config) { config.identity.set_layout("a\nb"); }},
+      {R"(heads is "0 to 1", not "0 to 0")", [](auto& config) { config.heads = {0, 2}; }},
       {R"(block_bytes is "128")", [](auto& config) { config.block_bytes = 128; }},
       {R"(worker_id is "restarted")", [](auto& config) { config.worker_id = "restarted"; }},
   };
@@ -530,7 +531,7 @@ TEST_F(HandoffTest, DropsChunksThatDoNotFitTheLease) {
 
 TEST(HandoffWireTest, HasTheDocumentedBytes) {
   EXPECT_EQ(EncodeWire({0x0807060504030201, WireChunk{0x0102, 3}}),
-            std::string("\1\5\1\2\3\4\5\6\7\10\2\1\0\0\3\0\0\0", 18));
+            std::string("\2\5\1\2\3\4\5\6\7\10\2\1\0\0\3\0\0\0", 18));
 }
 
 TEST(HandoffWireTest, ReadsWholeMessagesOfItsVersionAndNothingElse) {
@@ -548,7 +549,7 @@ TEST(HandoffWireTest, ReadsWholeMessagesOfItsVersionAndNothingElse) {
       EXPECT_FALSE(DecodeWire(bytes.substr(0, size)));
     }
     EXPECT_FALSE(DecodeWire(bytes + '\0'));
-    EXPECT_FALSE(DecodeWire('\2' + bytes.substr(1)));
+    EXPECT_FALSE(DecodeWire('\1' + bytes.substr(1)));
     // Whatever a damaged message is taken for, it is exactly that.
     for (size_t i = 0; i < bytes.size(); ++i) {
       std::string damaged = bytes;

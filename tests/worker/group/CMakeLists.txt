@@ -1,0 +1,1 @@
+baton_test(group_test DEPS baton_group)
