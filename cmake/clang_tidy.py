@@ -134,6 +134,8 @@ def precompile_libraries(cache: Path, users: list[Source]) -> Path:
     )
     # clang-tidy sets up the analyzer, and the two must agree.
     options = ["-Xclang", "-setup-static-analyzer", "-fpch-instantiate-templates", "-w"]
+    # The fingerprint covers the contents. Generated headers get new dates without changing.
+    options += ["-Xclang", "-fno-pch-timestamp"]
     options += ["-S", "-Xclang", "-emit-pch"] if language else ["-xc++-header"]
     return compile_once(cache / ("cuda" if language else "cxx"), source, *options)
 

@@ -123,6 +123,7 @@ def test_a_pass_is_remembered_until_an_indirect_header_changes(tmp_path):
         assert result.returncode == 0
         assert f"{unchanged} unchanged" in result.stdout
 
+    (ROOT / "cmake/lint/library_headers.h").touch()  # A new date must not spoil what is cached.
     tree.write("worker/inner.h", "inline int* Nothing() { return 0; }\n")
     for _ in range(2):  # A failure is not remembered.
         result = tree.lint("user.cc", like="router_test.cc")
