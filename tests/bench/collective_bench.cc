@@ -85,7 +85,8 @@ class Rank {
         .scratch = static_cast<float*>(Allocate(DType::kF32, rows * shard_.size, stride).data)};
     const auto op = [&] { collective_->AllGather(args); };
     const auto place = [&](size_t i) {
-      return static_cast<float>(i / own.count * spec_.vocab_size + own.first + i % own.count);
+      const size_t row = i / own.count;
+      return static_cast<float>(row * spec_.vocab_size + own.first + i % own.count);
     };
     Verify(op, args.in, place, args.out, [](size_t i) { return static_cast<float>(i); });
     Time("all-gather", args.out, op);
