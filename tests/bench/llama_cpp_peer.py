@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from tests.bench.run import bench
 from tests.support.server import REPOSITORY, Server, serve
@@ -30,8 +31,6 @@ INPUT_LEN = 512
 OUTPUT_LEN = 33
 # Lets the engine that ran last stop spinning.
 PAUSE_SECONDS = 0.1
-
-Type = gguf.GGMLQuantizationType
 
 
 class Rates(NamedTuple):

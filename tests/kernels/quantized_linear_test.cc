@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -101,8 +102,9 @@ class QuantizedLinearTest : public OpTest {
     return source;
   }
 
-  Layer Load(const QuantizedCase& test) {
-    const WeightSource source = MakeSource(test);
+  Layer Load(const QuantizedCase& test) { return Load(test, MakeSource(test)); }
+
+  Layer Load(const QuantizedCase& test, const WeightSource& source) {
     absl::StatusOr<LoadedWeight> loaded = backend().LoadWeight(source);
     CHECK_OK(loaded) << test.Describe();
     const int rows = loaded->weight.rows;
@@ -428,6 +430,42 @@ TEST_P(CpuQuantizedLinearTest, TakesEveryKindOfGroupWithEveryWidthOfCode) {
         }
       }
     }
+  }
+}
+
+// Every weight has one code, under scales of 1.
+class UniformMatrix final : public QuantizedMatrix {
+ public:
+  UniformMatrix(const Encoding& encoding, int rows, int cols, uint8_t code)
+      : QuantizedMatrix(encoding, rows, cols), code_(code) {}
+
+  void Unpack(Range rows, Range cols, UnpackedRows& out) const override {
+    out.Resize(encoding(), rows.count, cols.count);
+    std::ranges::fill(out.codes, code_);
+    std::ranges::fill(out.scales, 1.0F);
+    std::ranges::fill(out.block_scales, 1.0F);
+    std::ranges::fill(out.offsets, 0.0F);
+    std::ranges::fill(out.block_mins, 0.0F);
+  }
+
+ private:
+  uint8_t code_;
+};
+
+// Random signs cancel, and would hide an overflow of the sums that are kept in 16 bits.
+TEST_P(CpuQuantizedLinearTest, SumsTheLargestProductsWithoutOverflow) {
+  HostMatrix in(17, 256, 127);
+  std::ranges::fill(in[1], -127.0F);
+  std::ranges::fill(in[2], 0.0F);
+  for (const auto& [name, encoding] : NamedEncodings()) {
+    if (encoding.codebook == Codebook::kE4M3) continue;
+    WeightSource source{.cols = in.cols};
+    for (const int code : {0, (1 << (encoding.bits - 1)) - 1, (1 << encoding.bits) - 1}) {
+      source.parts.push_back(
+          {.rows = 1, .quantized = std::make_shared<UniformMatrix>(encoding, 1, in.cols, code)});
+    }
+    const Layer layer = Load({.parts = {{name, 3}}}, source);
+    ABSL_EXPECT_OK(Compare(Run(layer, in), Expect(layer, ExpectedMatrix(in)))) << name;
   }
 }
 
