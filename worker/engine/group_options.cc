@@ -78,6 +78,7 @@ absl::StatusOr<std::map<std::string, std::string>> GroupTerms(const EngineOption
       {"--enforce-eager", Describe(options.enforce_eager)},
       {"--deterministic", Describe(options.deterministic)},
       {"--swap-space", absl::StrCat(options.swap_space)},
+      {"--handoff-buffer-mb", Describe(options.handoff_buffer_mb)},
       {"--rank-timeout", absl::StrCat(options.rank_timeout)},
   };
 }
