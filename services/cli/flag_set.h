@@ -94,11 +94,11 @@ class FlagSet {
 
   // The first choice is the default.
   template <typename T>
-  Flag& AddChoice(std::string name, T& field, std::string help,
+  Flag& AddChoice(const std::string& name, T& field, const std::string& help,
                   const std::vector<std::pair<std::string, T>>& choices) {
     std::vector<std::string> names(choices.size());
     std::ranges::transform(choices, names.begin(), &std::pair<std::string, T>::first);
-    return AddNames(std::move(name), std::move(help), names,
+    return AddNames(name, help, names,
                     [&field, choices](size_t index) { field = choices[index].second; });
   }
 
@@ -136,7 +136,7 @@ class FlagSet {
                  std::function<void(size_t index)> choose);
   Flag& Append(Flag flag);
 
-  std::string group_ = "Options";
+  std::string group_ = "OPTIONS";
   std::deque<Flag> flags_;
 };
 

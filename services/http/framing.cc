@@ -13,13 +13,13 @@ std::string FormatHead(const HttpResponse& response, std::string_view reason,
       "\r\nDate: ", absl::FormatTime("%a, %d %b %Y %H:%M:%S GMT", absl::Now(), absl::UTCTimeZone()),
       "\r\nContent-Type: ", response.content_type,
       "\r\nConnection: ", framing.keep_alive ? "keep-alive" : "close", "\r\n");
+  if (!framing.request_id.empty()) {
+    absl::StrAppend(&head, "X-Request-Id: ", framing.request_id, "\r\n");
+  }
   if (length) {
     absl::StrAppend(&head, "Content-Length: ", *length, "\r\n");
   } else if (framing.can_chunk) {
     head += "Transfer-Encoding: chunked\r\n";
-  }
-  if (!framing.request_id.empty()) {
-    absl::StrAppend(&head, "X-Request-Id: ", framing.request_id, "\r\n");
   }
   for (const auto& [name, value] : response.headers) {
     absl::StrAppend(&head, name, ": ", value, "\r\n");

@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -26,6 +28,7 @@ namespace baton {
 namespace {
 
 constexpr std::chrono::milliseconds kFlushPatience(1000);
+constexpr int kHandshakeLogSeconds = 10;
 
 LogFormat log_format = LogFormat::kText;
 
@@ -66,6 +69,7 @@ std::string TextOfValue(const Json& value) {
 class Sink final : public absl::LogSink {
  public:
   void Send(const absl::LogEntry& entry) override {
+    if (IsRepeatedHandshakeFailure(entry)) return;
     // A fatal entry comes twice, the second time with its stack.
     const std::string_view stack = entry.stacktrace();
     if (log_format == LogFormat::kJson) {
@@ -80,6 +84,19 @@ class Sink final : public absl::LogSink {
   }
 
   void Flush() override { FlushLog(); }
+
+ private:
+  // gRPC logs every one, and a peer with a wrong certificate tries twice a second.
+  bool IsRepeatedHandshakeFailure(const absl::LogEntry& entry) {
+    if (entry.source_basename() != "ssl_transport_security.cc" ||
+        entry.log_severity() != absl::LogSeverity::kInfo) {
+      return false;
+    }
+    const int64_t period = absl::ToUnixSeconds(entry.timestamp()) / kHandshakeLogSeconds;
+    return last_handshake_period_.exchange(period) == period;
+  }
+
+  std::atomic<int64_t> last_handshake_period_ = 0;
 };
 
 }  // namespace

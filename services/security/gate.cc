@@ -40,7 +40,7 @@ absl::Status KeyError(std::string_view key, std::string_view flag) {
 
 absl::StatusOr<std::shared_ptr<const Gate>> Gate::Load(const ServerSecurity& options,
                                                        RefusalListener on_refusal) {
-  const std::shared_ptr<Gate> self(new Gate);
+  std::shared_ptr<Gate> self(new Gate);
   self->on_refusal_ = std::move(on_refusal);
   self->key_flag_ = options.key.flag;
   ABSL_ASSIGN_OR_RETURN(self->keys_, KeySet::Load(options.key));

@@ -173,7 +173,7 @@ absl::StatusOr<std::shared_ptr<TlsCredentials>> TlsCredentials::Load(const TlsOp
     return absl::InvalidArgumentError(
         absl::StrCat(files[kKey].flag, " needs ", files[kChain].flag));
   }
-  const std::shared_ptr<TlsCredentials> self(new TlsCredentials);
+  std::shared_ptr<TlsCredentials> self(new TlsCredentials);
   const auto apply = [&tls = *self, files](std::span<const std::string> texts) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(TlsSnapshot snapshot, Parse(files, texts));
     tls.Replace(std::move(snapshot));

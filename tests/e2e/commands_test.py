@@ -66,6 +66,8 @@ def test_every_flag_is_documented(command: str) -> None:
         ("serve one two", "unknown argument 'two'"),
         ("serve --port 70000", "--port: expected a whole number from 0 to 65535"),
         ("serve --port", "--port"),
+        ("serve --enforce-eager=maybe", "--enforce-eager: expected 1 or 0"),
+        ("perplexity ./model", "--text is missing"),
         ("serve --workers 0", "--workers: expected"),
         ("serve --device tpu", "--device: expected one of auto, cpu, cuda"),
         ("serve --gpu-memory-utilization 90", "at most 1"),
