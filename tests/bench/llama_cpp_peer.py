@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -166,6 +167,7 @@ def compare(path: Path, threads: int, rounds: int) -> None:
         contextlib.closing(LlamaCpp(path, threads)) as peer,
     ):
         print(f"{path.stem}, {path.stat().st_size / 1e9:.2f} GB, {threads} threads")
+        print("  Baton,", *re.findall(r"CPU \(.*?\)", server.log())[:1])
         print(f"  {peer.describe()}")
         for _ in range(1 + rounds):
             time.sleep(PAUSE_SECONDS)
