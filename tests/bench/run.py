@@ -21,6 +21,15 @@ from tests.support.server import REPOSITORY, Server, baton_binary, serve
 
 GPU_MEMORY_UTILIZATION = 0.9
 GPU_FLAGS = ("--device", "cuda", "--gpu-memory-utilization", GPU_MEMORY_UTILIZATION)
+ALONE = {"max_concurrency": 1, "num_warmups": 1}
+# Each encoding, with the type of activations that its checkpoints usually have.
+QUANTIZATIONS = {
+    "awq": "float16",
+    "w4a16": "bfloat16",
+    "q4_k_m": "bfloat16",
+    "nvfp4": "bfloat16",
+    "fp8": "bfloat16",
+}
 
 _seeds = itertools.count(1)
 
@@ -31,6 +40,10 @@ def output_of(*command: object) -> str:
 
 def baseline(*arguments: object) -> str:
     return output_of(sys.executable, "-m", "tests.bench.baselines", *arguments)
+
+
+def kernel_bench(*arguments: object) -> str:
+    return output_of(REPOSITORY / "build/test-bin/kernel_bench", GPU_SHAPE, *arguments)
 
 
 def checkpoint(shape: Path, cache: Path) -> Path:
@@ -106,15 +119,14 @@ def check_finite(server: Server) -> None:
         raise RuntimeError(f"the random model's logprobs are not sane: {logprobs}")
 
 
-def measure_serving(server: Server) -> None:
-    one_at_a_time = {"max_concurrency": 1, "num_warmups": 1}
-    for name, sampling in (("greedy", {}), ("top-p", {"temperature": 0.8, "top_p": 0.95})):
-        single = bench(
-            server, input_len=1024, output_len=256, num_prompts=2, **one_at_a_time, **sampling
-        )
-        print(f"single, {name}: {single['decode_tokens_per_second']:.1f} tok/s")
-    prefill = bench(server, input_len=8192, output_len=1, num_prompts=7, **one_at_a_time)
-    print(f"prefill: {prefill['time_to_first_token_ms']['p50']:.1f} ms")
+def measure_single(server: Server, name: str, **sampling: float) -> None:
+    single = bench(server, input_len=1024, output_len=256, num_prompts=2, **ALONE, **sampling)
+    print(f"single, {name}: {single['decode_tokens_per_second']:.1f} tok/s")
+
+
+def measure_prefill(server: Server, name: str) -> None:
+    prefill = bench(server, input_len=8192, output_len=1, num_prompts=7, **ALONE)
+    print(f"prefill, {name}: {prefill['time_to_first_token_ms']['p50']:.1f} ms")
 
 
 def measure_load(server: Server, name: str) -> None:
@@ -138,7 +150,9 @@ def run_gpu(cache: Path, sections: list[str]) -> None:
         print(server.log(), end="", file=sys.stderr)
         check_finite(server)
         if "serve" in sections:
-            measure_serving(server)
+            measure_single(server, "greedy")
+            measure_single(server, "top-p", temperature=0.8, top_p=0.95)
+            measure_prefill(server, "bfloat16")
         if "load" in sections:
             measure_load(server, "load")
         print(f"idle: {idle_core_fraction(server):.1%} of a core")
@@ -148,9 +162,31 @@ def run_gpu(cache: Path, sections: list[str]) -> None:
 
 def run_deterministic(cache: Path) -> None:
     with serve(checkpoint(GPU_SHAPE, cache), *GPU_FLAGS, "--deterministic") as server:
-        single = bench(server, input_len=1024, output_len=256, num_prompts=2, max_concurrency=1)
-        print(f"single, deterministic: {single['decode_tokens_per_second']:.1f} tok/s")
+        measure_single(server, "deterministic")
         measure_load(server, "load, deterministic")
+
+
+def serve_quantized(name: str, *flags: str | int) -> contextlib.AbstractContextManager[Server]:
+    weights = ("--load-format", "dummy", "--quantization", name, "--dtype", QUANTIZATIONS[name])
+    return serve(GPU_SHAPE, *GPU_FLAGS, *weights, *flags)
+
+
+def run_quantized() -> None:
+    for name in QUANTIZATIONS:
+        with serve_quantized(name) as server:
+            check_finite(server)
+            measure_single(server, name)
+            measure_prefill(server, name)
+    print(kernel_bench("--quantization", "w4a16", "--rows", "1,16,64,256", "gemms"), end="")
+
+
+def run_fp8() -> None:
+    with serve_quantized("fp8", "--kv-cache-dtype", "fp8") as server:
+        check_finite(server)
+        measure_load(server, "load, FP8 with FP8 KV")
+    with serve_quantized("fp8", "--kv-cache-dtype", "fp8", "--max-num-seqs", 1024) as server:
+        short = bench(server, input_len=128, output_len=128, num_prompts=2048, max_concurrency=2048)
+        print(f"128 in and 128 out, FP8 with FP8 KV: {short['output_tokens_per_second']:.0f} tok/s")
 
 
 def run_placement() -> None:
@@ -176,10 +212,14 @@ def run_cpu(cache: Path) -> None:
 
 
 def main() -> None:
-    known = ["kernels", "serve", "load", "deterministic", "handoff", "placement", "routing", "cpu"]
+    on_gpu = ["kernels", "serve", "load", "quantized", "fp8", "deterministic", "handoff"]
+    anywhere = ["placement", "routing", "cpu"]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument(
-        "sections", nargs="*", help=f"any of {known}; all but the last three need a GPU"
+        "sections",
+        nargs="*",
+        help=f"any of {on_gpu}, which need a GPU, and of {anywhere}; by default all that can run. "
+        "Also gguf, which needs llama-cpp-python",
     )
     parser.add_argument(
         "--checkpoints",
@@ -189,15 +229,19 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     has_gpu = Path("/dev/nvidiactl").exists()
-    sections = arguments.sections or (known if has_gpu else known[-3:])
-    if unknown := set(sections) - set(known):
+    sections = arguments.sections or (on_gpu + anywhere if has_gpu else anywhere)
+    if unknown := set(sections) - {*on_gpu, *anywhere, "gguf"}:
         parser.error(f"there is no section called {', '.join(unknown)}")
 
     if "kernels" in sections:
-        parts = ["attention", "linear", "sample", "decode", "prefill"]
-        print(output_of(REPOSITORY / "build/test-bin/kernel_bench", GPU_SHAPE, *parts), end="")
+        print(kernel_bench("attention", "linear", "sample", "decode", "prefill"), end="")
+        print(kernel_bench("--tensor-parallel-size", 2, "--rows", "1,32,256", "decode"), end="")
     if {"serve", "load"} & set(sections):
         run_gpu(arguments.checkpoints, sections)
+    if "quantized" in sections:
+        run_quantized()
+    if "fp8" in sections:
+        run_fp8()
     if "deterministic" in sections:
         run_deterministic(arguments.checkpoints)
     if "placement" in sections:
@@ -207,6 +251,8 @@ def main() -> None:
             cluster.run_routing(workload)
     if "cpu" in sections:
         run_cpu(arguments.checkpoints)
+    if "gguf" in sections:
+        print(output_of(sys.executable, "-m", "tests.bench.llama_cpp_peer"), end="")
     if "handoff" in sections:
         cluster.run_handoff(cluster.FULL_SCALE)
 
