@@ -13,6 +13,7 @@
 #include <system_error>
 #include <utility>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -35,8 +36,8 @@ std::string FormatDownloadSize(int64_t bytes) {
   return absl::StrCat(bytes, " bytes");
 }
 
-// On a terminal, one line per file that is redrawn. Elsewhere, a line for each tenth of a large
-// file.
+// On a terminal, one line per file that is redrawn. Elsewhere, a line of the log for each tenth of
+// a large file.
 class ProgressDisplay {
  public:
   ~ProgressDisplay() {
@@ -58,7 +59,7 @@ class ProgressDisplay {
     if (!complete && !progress.waiting && progress.bytes_total < kLargeFileBytes) return;
     const std::string stage =
         absl::StrCat(progress.file, ":", progress.waiting ? -1 : percent / 10);
-    if (std::exchange(last_stage_, stage) != stage) std::cerr << line + "\n";
+    LOG_IF(INFO, std::exchange(last_stage_, stage) != stage) << line;
   }
 
  private:
