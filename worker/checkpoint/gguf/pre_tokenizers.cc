@@ -10,10 +10,11 @@
 namespace baton {
 namespace {
 
-// The patterns are those of each model's own tokenizer.json.
+// In the syntax of tokenizer.json.
 constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 constexpr std::string_view kDigit = R"(\p{N})";
+constexpr std::string_view kNumber = R"(\p{N}+)";
 constexpr std::string_view kThreeDigits = "[0-9][0-9][0-9]";
 constexpr std::string_view kLineEnd = R"([\r\n])";
 constexpr std::string_view kAsianScripts = R"([\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+)";
@@ -37,8 +38,7 @@ constexpr std::string_view kCasedWords =
 constexpr std::string_view kGpt2[] = {kGpt2Words};
 constexpr std::string_view kDigitsThenGpt2[] = {kDigit, kGpt2Words};
 constexpr std::string_view kFalcon[] = {R"([\p{P}$+<=>^~|`]+)", kGpt2Words, kThreeDigits};
-constexpr std::string_view kGeneric[] = {R"([\p{P}$+<=>^~|]+)", kGpt2Words, R"(\p{N}+)",
-                                         kThreeDigits};
+constexpr std::string_view kGeneric[] = {R"([\p{P}$+<=>^~|]+)", kGpt2Words, kNumber, kThreeDigits};
 constexpr std::string_view kLlama3[] = {
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3})"
     R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)"};
@@ -63,7 +63,7 @@ constexpr std::string_view kDeepSeekCoder[] = {kLineEnd, R"(\s?\p{L}+)", R"(\s?\
 constexpr std::string_view kWidePunctuation =
     R"(\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]+)";
 constexpr std::string_view kDeepSeekLlm[] = {kLineEnd,  kCasedWords,   kWidePunctuation,
-                                             R"(\s+$)", kAsianScripts, kDigit};
+                                             R"(\s+$)", kAsianScripts, kNumber};
 constexpr std::string_view kDeepSeekV3Words =
     R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+)"
     R"(| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
