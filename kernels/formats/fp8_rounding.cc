@@ -10,13 +10,11 @@
 #include <vector>
 
 #include "kernels/float16.h"
+#include "kernels/formats/named_encodings.h"
 #include "kernels/formats/small_float.h"
 
 namespace baton {
 namespace {
-
-constexpr Encoding kFp8PerRow = {
-    .codebook = Codebook::kE4M3, .bits = 8, .scale_type = ScaleType::kF32, .fp8_inputs = true};
 
 // F16ToFloat is a library call on a baseline x86-64; this vectorizes.
 float FiniteF16ToFloat(uint16_t bits) {
@@ -70,7 +68,7 @@ void RoundRow(const float* __restrict values, float scale, int count, uint8_t* _
 class RoundedMatrix final : public QuantizedMatrix {
  public:
   RoundedMatrix(WeightPart plain, int cols)
-      : QuantizedMatrix(kFp8PerRow, plain.rows, cols), plain_(std::move(plain)) {}
+      : QuantizedMatrix(kFp8Encoding, plain.rows, cols), plain_(std::move(plain)) {}
 
   void Unpack(Range rows, Range cols, UnpackedRows& out) const override {
     out.Resize(encoding(), rows.count, cols.count);

@@ -14,10 +14,10 @@ constexpr NamedEncoding kEncodings[] = {
     {"gptq8", {kInteger, 8, 128, ScaleType::kF16}},
     {"w4a16", {kInteger, 4, 128, ScaleType::kBF16}},
     {"w8a16", {kInteger, 8, 0, ScaleType::kBF16}},
-    {"fp8", {kE4M3, 8, 0, ScaleType::kF32, Offset::kNone, true}},
+    {"fp8", kFp8Encoding},
     {"fp8_block", {kE4M3, 8, 128, ScaleType::kF32, Offset::kNone, true}},
-    {"nvfp4", {kE2M1, 4, 16, ScaleType::kE4M3}},
-    {"mxfp4", {kE2M1, 4, 32, ScaleType::kE8M0}},
+    {"nvfp4", kNvfp4Encoding},
+    {"mxfp4", kMxfp4Encoding},
     {"q4_0", {kInteger, 4, 32, ScaleType::kF16}},
     {"q4_1", {kInteger, 4, 32, ScaleType::kF16, Offset::kMin}},
     {"q5_0", {kInteger, 5, 32, ScaleType::kF16}},
@@ -49,7 +49,7 @@ bool IsSensitiveLayer(const MatrixPlace& place) {
 std::optional<std::string_view> Upgrade(std::string_view mix, const MatrixPlace& place) {
   const MatrixRole role = place.role;
   if (role == kOther || role == kEmbedding) return std::nullopt;
-  if (mix == "q3_k_l") return role == kStackedQkv ? "q4_k" : "q5_k";
+  if (mix == "q3_k_l") return "q5_k";
   if (mix == "q3_k_m") {
     const bool early = (role == kValue && place.layer < 2) ||
                        (role == kDown && place.layer < place.num_layers / 16);
@@ -59,9 +59,8 @@ std::optional<std::string_view> Upgrade(std::string_view mix, const MatrixPlace&
                           (role == kDown && place.layer < place.num_layers / 8))) {
     return "q5_k";
   }
-  if (mix == "q4_k_m" || mix == "q5_k_m") {
-    if (role == kStackedQkv) return mix == "q4_k_m" ? "q5_k" : "q6_k";
-    if (role != kAttentionOutput && IsSensitiveLayer(place)) return "q6_k";
+  if ((mix == "q4_k_m" || mix == "q5_k_m") && role != kAttentionOutput && IsSensitiveLayer(place)) {
+    return "q6_k";
   }
   return std::nullopt;
 }

@@ -11,6 +11,13 @@
 
 namespace baton {
 
+inline constexpr Encoding kFp8Encoding = {
+    .codebook = Codebook::kE4M3, .bits = 8, .scale_type = ScaleType::kF32, .fp8_inputs = true};
+inline constexpr Encoding kNvfp4Encoding = {
+    .codebook = Codebook::kE2M1, .group_size = 16, .scale_type = ScaleType::kE4M3};
+inline constexpr Encoding kMxfp4Encoding = {
+    .codebook = Codebook::kE2M1, .group_size = 32, .scale_type = ScaleType::kE8M0};
+
 struct NamedEncoding {
   std::string_view name;  // Such as "awq" or "q4_k".
   Encoding encoding;
@@ -24,9 +31,8 @@ std::vector<std::string_view> QuantizationNames();
 
 enum class MatrixRole : uint8_t {
   kEmbedding,
-  kHead,  // Or an embedding that is also the head.
-  kStackedQkv,
-  kValue,
+  kHead,   // Or an embedding that is also the head.
+  kValue,  // Alone, or stacked with the query and the key.
   kAttentionOutput,
   kDown,
   kOther,  // Of a layer.

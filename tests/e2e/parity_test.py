@@ -14,7 +14,6 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -25,15 +24,17 @@ from tests.support.parity import (
     CPU_TOLERANCE,
     NUM_NEW_TOKENS,
     ON_CPU,
+    PASSAGE,
     ROUNDING_ALLOWANCE,
     Errors,
     Run,
     Tokens,
     compare,
     complete,
+    find_real_model,
     reference_logprobs,
 )
-from tests.support.server import BASE_MODEL, CHAT_MODEL, Argument, Server, find_model, serve
+from tests.support.server import BASE_MODEL, CHAT_MODEL, Argument, Server, serve
 from tests.support.tiny_models import TINY_MODELS, random_tokens, write_tiny_model
 
 DTYPES = ["float32"] if ON_CPU else ["bfloat16", "float16"]
@@ -51,18 +52,6 @@ SMALL_SERVER = {
 ALL_MODELS = [CHAT_MODEL, BASE_MODEL, *TINY_MODELS]
 # Between them: real weights, windows on some layers, and learned positions.
 SCHEDULED_MODELS = [CHAT_MODEL, "qwen2-window-on-last-layers", "gpt2"]
-
-PASSAGE = (
-    "The lighthouse stood on a ledge of granite, three miles from the nearest harbour. Every "
-    "evening the keeper climbed its 114 steps, wiped the salt from the glass, and wrote the state "
-    "of the weather in a green book. In the winter of 1887 the supply boat failed to come for nine "
-    "weeks, and he lived on biscuit, limpets and rain water. He later told a newspaper that hunger "
-    "had troubled him less than the silence, because the gulls had gone south and his clock had "
-    "stopped. When the boat arrived at last, the crew found the lamp burning, the brass polished, "
-    "and the keeper asleep at his table. The inspector, who was not a man given to praise, read "
-    "the green book from cover to cover and then asked him a single question: why had he never "
-    "raised the flag that would have called for help? The keeper thought for a while and said that"
-)
 
 
 class Model:
@@ -134,17 +123,6 @@ def check(
         assert errors.greedy_shortfall <= (0 if dtype == "float32" else bound)
 
     return check_runs
-
-
-def find_real_model(repo_id: str) -> Path:
-    if ON_CPU:
-        return find_model(repo_id)
-    # A GPU host may have no network.
-    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
-        try:
-            return find_model(repo_id)
-        except OSError:
-            pytest.skip(f"{repo_id} is neither in the Hugging Face cache nor in BATON_TEST_MODELS")
 
 
 @pytest.fixture(scope="module")

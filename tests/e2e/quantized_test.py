@@ -167,11 +167,13 @@ def test_format(name: str, tmp_path: Path, capsys: pytest.CaptureFixture[str]) -
     assert ratio <= MAX_RESIDENT_RATIO * (0.5 if FORMATS[name].config is None else 1)
 
 
-@pytest.mark.skipif(not ON_CPU, reason="needs no second GPU to check the cuts")
-@pytest.mark.parametrize("name", ["awq", "gptq-act-order", "fp8-block", "fp8-while-loading"])
-def test_shards_that_cut_through_groups(name: str, tmp_path: Path) -> None:
+@pytest.mark.skipif(not ON_CPU, reason="needs several GPUs, and the cuts are the same")
+@pytest.mark.parametrize(
+    ("name", "shards"), [("awq", 2), ("gptq-act-order", 3), ("fp8-block", 4), ("nvfp4", 3)]
+)
+def test_shards_that_cut_through_groups(name: str, shards: int, tmp_path: Path) -> None:
     model = write_model(name, tmp_path)
-    with start(tmp_path, *FORMATS[name].flags, "--tensor-parallel-size", 2) as server:
+    with start(tmp_path, *FORMATS[name].flags, "--tensor-parallel-size", shards) as server:
         runs = run_prompts(server)
     check(model, name, runs)
 

@@ -2,11 +2,14 @@
 
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import transformers
 
-from tests.support.server import Server, device
+from tests.support.server import Server, device, find_model
 
 ON_CPU = device() == "cpu"
 CPU_TOLERANCE = 1e-3
@@ -16,11 +19,35 @@ ROUNDING_ALLOWANCE = 2
 NUM_NEW_TOKENS = 32
 NUM_TOP_LOGPROBS = 5
 
+PASSAGE = (
+    "The lighthouse stood on a ledge of granite, three miles from the nearest harbour. Every "
+    "evening the keeper climbed its 114 steps, wiped the salt from the glass, and wrote the state "
+    "of the weather in a green book. In the winter of 1887 the supply boat failed to come for nine "
+    "weeks, and he lived on biscuit, limpets and rain water. He later told a newspaper that hunger "
+    "had troubled him less than the silence, because the gulls had gone south and his clock had "
+    "stopped. When the boat arrived at last, the crew found the lamp burning, the brass polished, "
+    "and the keeper asleep at his table. The inspector, who was not a man given to praise, read "
+    "the green book from cover to cover and then asked him a single question: why had he never "
+    "raised the flag that would have called for help? The keeper thought for a while and said that"
+)
+
 transformers.logging.disable_progress_bar()
 if num_workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(num_workers)))
 
 type Tokens = tuple[int, ...]
+
+
+def find_real_model(repo_id: str) -> Path:
+    if ON_CPU:
+        return find_model(repo_id)
+    # A GPU host may have no network.
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        try:
+            folder = find_model(repo_id)
+        except OSError:
+            pytest.skip(f"{repo_id} is neither in the Hugging Face cache nor in BATON_TEST_MODELS")
+    return folder
 
 
 @dataclass(frozen=True)
@@ -65,13 +92,13 @@ def complete(server: Server, prompt: Tokens, max_tokens: int = NUM_NEW_TOKENS) -
     return Run(prompt, tokens, logprobs, reply["usage"]["prompt_tokens_details"]["cached_tokens"])
 
 
-@torch.inference_mode()
 def reference_logprobs(reference: transformers.PreTrainedModel, runs: list[Run]) -> torch.Tensor:
     """[all the runs' tokens, vocabulary]"""
     logits = []
     for run in runs:
         inputs = torch.tensor([run.prompt + run.tokens[:-1]], device=reference.device)
-        logits.append(reference(inputs, logits_to_keep=len(run.tokens)).logits[0])
+        with torch.inference_mode():
+            logits.append(reference(inputs, logits_to_keep=len(run.tokens)).logits[0])
     return torch.cat(logits).float().log_softmax(-1).cpu()
 
 

@@ -244,7 +244,8 @@ def randomize(model: torch.nn.Module, seed: int) -> None:
 
 
 def random_tokens(count: int) -> list[int]:
-    return torch.randint(VOCAB_SIZE, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+    generator = torch.Generator().manual_seed(0)
+    return [int(token) for token in torch.randint(VOCAB_SIZE, (count,), generator=generator)]
 
 
 def write_tiny_model(name: str, folder: Path) -> Path:

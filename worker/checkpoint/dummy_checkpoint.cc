@@ -38,8 +38,8 @@ absl::StatusOr<Outline> ReadOutline(const Config& config) {
 
 MatrixPlace PlaceOf(std::string_view module, const MatrixShape& shape, const Outline& outline) {
   static constexpr std::pair<std::string_view, MatrixRole> kRoles[] = {
-      {"qkv_proj", MatrixRole::kStackedQkv},
-      {"c_attn", MatrixRole::kStackedQkv},
+      {"qkv_proj", MatrixRole::kValue},
+      {"c_attn", MatrixRole::kValue},
       {"v_proj", MatrixRole::kValue},
       {"o_proj", MatrixRole::kAttentionOutput},
       {"attn.c_proj", MatrixRole::kAttentionOutput},
@@ -85,6 +85,7 @@ absl::StatusOr<Chooser> ChooseByName(const std::filesystem::path& path, const st
   ABSL_ASSIGN_OR_RETURN(const Outline outline, ReadOutline(config));
   const auto choose = [name, outline](std::string_view module,
                                       const MatrixShape& shape) -> std::optional<Scheme> {
+    if (module.ends_with("wpe")) return std::nullopt;  // Nobody quantizes positions.
     const std::optional<Encoding> encoding = ChooseEncoding(name, PlaceOf(module, shape, outline));
     if (!encoding) return std::nullopt;
     return Scheme{.encoding = *encoding};

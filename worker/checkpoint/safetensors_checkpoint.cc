@@ -142,7 +142,11 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenSafetensorsCheckpoint(
                        quantization->method(), "; leave the flag out"));
     }
     ABSL_RETURN_IF_ERROR(CheckLooseTensors(files));
-  } else if (!flag.empty() && flag != "fp8") {
+    // A configuration may be about the KV cache alone.
+    const auto is_plain = [](const auto& entry) { return PlainType(entry.second).has_value(); };
+    if (std::ranges::all_of(files.tensors(), is_plain)) quantization.reset();
+  }
+  if (!quantization && !flag.empty() && flag != "fp8") {
     return absl::InvalidArgumentError(
         absl::StrCat("--quantization ", flag, " needs a checkpoint that is quantized so, and ",
                      folder.string(), " is plain; only fp8 can be made while loading"));

@@ -115,7 +115,8 @@ absl::StatusOr<TensorView> SafetensorsFolder::Get(std::string_view name,
         absl::StrCat("tensor ", name, " has shape [", absl::StrJoin(tensor.shape, ", "),
                      "], but config.json calls for [", absl::StrJoin(shape, ", "), "]"));
   }
-  if (const auto dtype = PlainType(tensor)) return TensorView{tensor.bytes.data(), *dtype};
+  const void* data = tensor.bytes.data();
+  if (const auto dtype = PlainType(tensor)) return TensorView{data, *dtype};
   return absl::UnimplementedError(absl::StrCat("tensor ", name, " has type ", tensor.dtype,
                                                "; only F32, F16 and BF16 are supported"));
 }

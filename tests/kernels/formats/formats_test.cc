@@ -114,14 +114,15 @@ TEST(BitsPerWeightTest, CountsScalesAndMins) {
 
 TEST(MixTest, Q4KMGivesSomeMatricesMoreBits) {
   const auto choose = [](MatrixRole role, int layer = 0, int cols = 4096) {
-    return ChooseEncoding("q4_k_m", {.role = role, .layer = layer, .num_layers = 32, .cols = cols});
+    return ChooseEncoding("q4_k_m", {.role = role, .layer = layer, .num_layers = 30, .cols = cols});
   };
   std::vector<int> wide_layers;
-  for (int layer = 0; layer < 32; ++layer) {
+  for (int layer = 0; layer < 30; ++layer) {
     EXPECT_EQ(choose(MatrixRole::kValue, layer), choose(MatrixRole::kDown, layer));
     if (choose(MatrixRole::kDown, layer) == FindEncoding("q6_k")) wide_layers.push_back(layer);
   }
-  EXPECT_THAT(wide_layers, ElementsAre(0, 1, 2, 3, 6, 9, 12, 15, 18, 21, 24, 27, 28, 29, 30, 31));
+  // As llama-quantize chose for SmolLM2-135M.
+  EXPECT_THAT(wide_layers, ElementsAre(0, 1, 2, 5, 8, 11, 14, 17, 20, 23, 26, 27, 28, 29));
   EXPECT_EQ(choose(MatrixRole::kAttentionOutput), FindEncoding("q4_k"));
   EXPECT_EQ(choose(MatrixRole::kEmbedding), FindEncoding("q4_k"));
   EXPECT_EQ(choose(MatrixRole::kHead), FindEncoding("q6_k"));

@@ -4,19 +4,13 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "kernels/formats/named_encodings.h"
 #include "kernels/formats/packed_matrix.h"
 #include "worker/checkpoint/config.h"
 #include "worker/checkpoint/importers/importer.h"
 #include "worker/checkpoint/importers/module_tensors.h"
 
 namespace baton {
-
-inline constexpr Encoding kFp8Encoding = {
-    .codebook = Codebook::kE4M3, .bits = 8, .scale_type = ScaleType::kF32, .fp8_inputs = true};
-inline constexpr Encoding kNvfp4Encoding = {
-    .codebook = Codebook::kE2M1, .group_size = 16, .scale_type = ScaleType::kE4M3};
-inline constexpr Encoding kMxfp4Encoding = {
-    .codebook = Codebook::kE2M1, .group_size = 32, .scale_type = ScaleType::kE8M0};
 
 // As Encoding has it: a file's -1 for a whole row is 0.
 absl::StatusOr<int> GetGroupSize(const Config& config, std::string_view key, int fallback);

@@ -402,6 +402,13 @@ TEST(QuantizationFlagTest, Fp8RoundsRowsOfZerosAndTransposedMatricesButNoTable) 
   EXPECT_EQ(fixture.Values(), fixture.expected);
 }
 
+TEST(QuantizationFlagTest, Fp8RoundsWeightsThatTheirConfigurationLeavesPlain) {
+  Fixture fixture("plain-float32");
+  fixture.Patch(R"({"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}})");
+  ASSERT_NE(fixture.Load()->quantized, nullptr);
+  EXPECT_EQ(fixture.Values(), fixture.expected);
+}
+
 TEST(SampleTest, CoversWhatDecidesTheValuesBesidesTheTensors) {
   const auto sample = [](Fixture& fixture) {
     EXPECT_THAT(fixture.Load(), IsOk());
