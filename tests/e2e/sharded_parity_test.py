@@ -20,15 +20,16 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from tests.e2e.parity_test import PASSAGE, find_real_model
 from tests.support.parity import (
     CPU_TOLERANCE,
     ON_CPU,
+    PASSAGE,
     ROUNDING_ALLOWANCE,
     Run,
     Tokens,
     compare,
     complete,
+    find_real_model,
     reference_logprobs,
 )
 from tests.support.server import BASE_MODEL, CHAT_MODEL, Argument, Server, serve
