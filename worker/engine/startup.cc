@@ -329,7 +329,7 @@ absl::StatusOr<LoadedModel> LoadModel(const EngineOptions& options,
 absl::StatusOr<LoadedModel> LoadModel(const EngineOptions& options,
                                       std::unique_ptr<Backend> backend, RankGroup& group) {
   LoadedModel model = {.backend = std::move(backend)};
-  const absl::Status status = Loader(options, group, model).Run();
+  absl::Status status = Loader(options, group, model).Run();
   if (status.ok()) return model;
   // Before the collective is destroyed, which may wait for the other ranks.
   group.End(status);

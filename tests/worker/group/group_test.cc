@@ -61,6 +61,7 @@ std::deque<Rank> MakeGroup(int size) {
 TEST(RankGroupTest, EveryRankLearnsEveryValue) {
   std::deque<Rank> ranks = MakeGroup(3);
   std::vector<std::jthread> threads;
+  threads.reserve(ranks.size());
   for (Rank& rank : ranks) {
     threads.emplace_back([&group = rank.group] {
       EXPECT_THAT(group.Exchange(std::string(group.rank(), '\xff')),
