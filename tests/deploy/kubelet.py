@@ -172,7 +172,9 @@ class Kubelet:
             if process.poll() is None:
                 self._terminate(pod)
         pod.exit_status, pod.ready = process.returncode, False
-        self._report(pod, "Failed" if pod.exit_status else "Succeeded")
+        # One that cannot start stays pending, or it would be replaced without end.
+        if pod.started or pod.spec["restartPolicy"] == "Never":
+            self._report(pod, "Failed" if pod.exit_status else "Succeeded")
         if pod.terminating:
             self.namespace.api.delete(self.namespace.url(f"pods/{pod.name}?gracePeriodSeconds=0"))
         self._free_hosts.append(pod.host)
