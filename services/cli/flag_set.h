@@ -79,14 +79,15 @@ class FlagSet {
 
   // A vector gets every value that is given, and a duration is given in seconds.
   template <typename Field, typename T = std::string>
-  Flag& Add(std::string name, Field& field, std::string help, ValueType<T> type = Text()) {
+  Flag& Add(const std::string& name, Field& field, const std::string& help,
+            ValueType<T> type = Text()) {
     const auto set = [&field, parse = std::move(type.parse)](const std::string& text) {
       const absl::StatusOr<T> value = parse(text);
       if (value.ok()) Assign(field, *value);
       return value.status();
     };
-    return Append({.name = std::move(name),
-                   .help = std::move(help),
+    return Append({.name = name,
+                   .help = help,
                    .type_name = std::move(type.name),
                    .default_text = TextOf(field),
                    .set = set});

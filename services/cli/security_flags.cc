@@ -1,24 +1,23 @@
 #include "services/cli/security_flags.h"
 
-#include <utility>
-
 namespace baton {
 namespace {
 
 constexpr char kGroup[] = "Security";
 
 template <typename Field>
-Flag& AddNonEmpty(FlagSet& flags, std::string name, Field& field, std::string type_name,
-                  std::string help) {
-  Flag& flag = flags.Add(std::move(name), field, std::move(help));
-  flag.type_name = std::move(type_name);
+Flag& AddNonEmpty(FlagSet& flags, const std::string& name, Field& field,
+                  const std::string& type_name, const std::string& help) {
+  Flag& flag = flags.Add(name, field, help);
+  flag.type_name = type_name;
   flag.refuses_empty = true;
   return flag;
 }
 
-void AddKeyFlags(FlagSet& flags, const std::string& name, KeyOptions& options, std::string help) {
+void AddKeyFlags(FlagSet& flags, const std::string& name, KeyOptions& options,
+                 const std::string& help) {
   options.flag = name;
-  Flag& typed = AddNonEmpty(flags, name, options.values, "KEY", std::move(help));
+  Flag& typed = AddNonEmpty(flags, name, options.values, "KEY", help);
   Flag& file = AddNonEmpty(flags, name + "-file", options.file, "FILE",
                            "The same from a file, one per line; other users cannot see it in `ps`");
   typed.kind = Flag::Kind::kRepeated;
@@ -26,13 +25,13 @@ void AddKeyFlags(FlagSet& flags, const std::string& name, KeyOptions& options, s
   file.alternative = typed.name;
 }
 
-void AddTlsFlags(FlagSet& flags, TlsOptions& options, std::string certfile_help,
-                 std::string ca_certs_help) {
+void AddTlsFlags(FlagSet& flags, TlsOptions& options, const std::string& certfile_help,
+                 const std::string& ca_certs_help) {
   const std::string& prefix = options.flag_prefix;
-  AddNonEmpty(flags, prefix + "-certfile", options.certfile, "FILE", std::move(certfile_help));
+  AddNonEmpty(flags, prefix + "-certfile", options.certfile, "FILE", certfile_help);
   AddNonEmpty(flags, prefix + "-keyfile", options.keyfile, "FILE",
               "Its private key, unless that is in the same file");
-  AddNonEmpty(flags, prefix + "-ca-certs", options.ca_certs, "FILE", std::move(ca_certs_help));
+  AddNonEmpty(flags, prefix + "-ca-certs", options.ca_certs, "FILE", ca_certs_help);
 }
 
 void AddServerNameFlag(FlagSet& flags, ClientSecurity& options) {
