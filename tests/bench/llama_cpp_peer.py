@@ -4,6 +4,7 @@ python -m tests.bench.llama_cpp_peer [--shape FOLDER] [--threads N] [--rounds N]
 
 It needs llama-cpp-python from its source package, which compiles for the machine that installs it:
 pip install --no-binary llama-cpp-python llama-cpp-python
+On a machine with AMX use GCC 14: GCC 12 drops the tiles' configuration, and llama.cpp then crashes.
 """
 
 import argparse
@@ -39,6 +40,9 @@ class Rates(NamedTuple):
 
     prompt: float
     decode: float
+
+    def __str__(self) -> str:
+        return f"{self.prompt:.1f} and {self.decode:.1f}"
 
 
 def random_blocks(kind: Type, count: int) -> np.ndarray:
@@ -169,13 +173,15 @@ def compare(path: Path, threads: int, rounds: int) -> None:
         print(f"{path.stem}, {path.stat().st_size / 1e9:.2f} GB, {threads} threads")
         print("  Baton,", *re.findall(r"CPU \(.*?\)", server.log())[:1])
         print(f"  {peer.describe()}")
-        for _ in range(1 + rounds):
+        for index in range(1 + rounds):
             time.sleep(PAUSE_SECONDS)
             ours.append(measure_baton(server))
+            print(f"  round {index}: Baton {ours[-1]}", end="", flush=True)
             time.sleep(PAUSE_SECONDS)
             theirs.append(peer.measure())
+            print(f"; llama.cpp {theirs[-1]}")
     for index, phase in enumerate(Rates._fields):
-        # The first round warms up.
+        # Round 0 warms up.
         baton, other = (statistics.median(r[index] for r in runs[1:]) for runs in (ours, theirs))
         print(f"  {phase}: {baton:.1f} tok/s, llama.cpp {other:.1f}, {baton / other:.2f}x")
 
