@@ -16,9 +16,15 @@ add_library(baton_cuda_sm90 OBJECT ${hopper_sources})
 set_target_properties(baton_cuda_sm90 PROPERTIES
   CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
 
+# Apart, so that a test can link it.
+set(plan_source ${CMAKE_CURRENT_SOURCE_DIR}/quantized/gemm_plan.cc)
+list(REMOVE_ITEM host_sources ${plan_source})
+add_library(baton_cuda_plans STATIC ${plan_source})
+target_link_libraries(baton_cuda_plans PUBLIC baton_base CUDA::toolkit)
+
 add_library(baton_cuda MODULE ${host_sources} ${portable_sources})
 target_link_libraries(baton_cuda PRIVATE
-  baton_cuda_sm90 baton_formats CUDA::cublasLt CUDA::cudart_static)
+  baton_cuda_plans baton_cuda_sm90 baton_formats CUDA::cublasLt CUDA::cudart_static)
 # Where NCCL is looked for at run time.
 cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH compiler_folder)
 set_property(TARGET baton_cuda APPEND PROPERTY BUILD_RPATH ${compiler_folder}/../lib)

@@ -19,6 +19,22 @@ __device__ inline void CopyAsync(uint32_t shared, const void* source, bool valid
                : "memory");
 }
 
+// How L2 treats what a copy brings in.
+__device__ inline uint64_t CachePolicy(bool evict_first) {
+  uint64_t first = 0;
+  uint64_t normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
+
+// The same as CopyAsync, with a policy for L2.
+__device__ inline void CopyAsyncWithPolicy(uint32_t shared, const void* source, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared),
+               "l"(source), "l"(policy)
+               : "memory");
+}
+
 __device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are unfinished.

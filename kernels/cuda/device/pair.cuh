@@ -17,7 +17,7 @@ __device__ inline PairOf<T> AsPair(uint32_t word) {
 }
 
 template <typename Pair>
-__device__ inline uint32_t AsWord(Pair pair) {
+__device__ inline uint32_t AsWord(const Pair& pair) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
@@ -47,13 +47,6 @@ __device__ inline uint32_t Repeat(uint32_t word, bool high) {
 __device__ inline uint32_t MaskInto(uint32_t a, uint32_t mask, uint32_t b) {
   uint32_t result = 0;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(a), "r"(mask), "r"(b));
-  return result;
-}
-
-// (~a & mask) | b, likewise.
-__device__ inline uint32_t MaskInverseInto(uint32_t a, uint32_t mask, uint32_t b) {
-  uint32_t result = 0;
-  asm("lop3.b32 %0, %1, %2, %3, 0xAE;" : "=r"(result) : "r"(a), "r"(mask), "r"(b));
   return result;
 }
 

@@ -82,15 +82,6 @@ __device__ inline void PrefetchTensorMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// How L2 treats what a copy brings in.
-__device__ inline uint64_t CachePolicy(bool evict_first) {
-  uint64_t first = 0;
-  uint64_t normal = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return evict_first ? first : normal;
-}
-
 // Copies contiguous bytes; their number and both addresses are multiples of 16.
 __device__ inline void BulkLoad(uint32_t shared, const void* source, int bytes,
                                 const TransactionBarrier& barrier, uint64_t policy) {

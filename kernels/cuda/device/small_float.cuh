@@ -44,12 +44,15 @@ __device__ inline uint4 WidenE4M3(uint32_t first, uint32_t second) {
           WidenE4M3<T>(second, 2, 3)};
 }
 
-// The E2M1 values at `bit` and at 16 + `bit` of `word`, too small as in SpreadE4M3.
+// The E2M1 values whose parts start at these bits of the halves of `word`, too small as in
+// SpreadE4M3.
 template <typename T>
-__device__ inline uint32_t SpreadE2M1(uint32_t word, int bit) {
-  constexpr int kShift = kMantissaBits<T> - 1;
-  return MaskInto(ShiftLeft(word, kShift - bit), (7U << kShift) * 0x10001,
-                  ShiftLeft(word, 12 - bit) & 0x80008000);
+__device__ inline uint32_t SpreadE2M1(uint32_t word, int sign_bit, int magnitude_bit) {
+  constexpr int kTarget = kMantissaBits<T> - 1;
+  constexpr uint32_t kMagnitudes = (7U << kTarget) * 0x10001;
+  const uint32_t signs = word << (15 - sign_bit);
+  if (15 - sign_bit == kTarget - magnitude_bit) return signs & (0x80008000 | kMagnitudes);
+  return MaskInto(ShiftLeft(word, kTarget - magnitude_bit), kMagnitudes, signs & 0x80008000);
 }
 
 }  // namespace baton::cuda

@@ -67,14 +67,13 @@ __device__ inline void WaitForWgmmas(float (&c)[kTiles][4]) {
 #define BATON_NUMBERS_1 "%0, %1, %2, %3"
 #define BATON_NUMBERS_2 BATON_NUMBERS_1 ", %4, %5, %6, %7"
 #define BATON_NUMBERS_4 BATON_NUMBERS_2 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define BATON_NUMBERS_8                                                               \
-  BATON_NUMBERS_4                                                                     \
-      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
-      "%31"
-#define BATON_NUMBERS_16                                                             \
-  BATON_NUMBERS_8                                                                    \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define BATON_NUMBERS_6 BATON_NUMBERS_4 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define BATON_NUMBERS_8 BATON_NUMBERS_6 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define BATON_NUMBERS_11 \
+  BATON_NUMBERS_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43"
+#define BATON_NUMBERS_14 \
+  BATON_NUMBERS_11 ", %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55"
+#define BATON_NUMBERS_16 BATON_NUMBERS_14 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define BATON_WGMMA(type, tiles, columns, factors, accumulate_number, layout_number)         \
   asm volatile("{\n.reg .pred accumulate;\nsetp.ne.b32 accumulate, " accumulate_number       \
                ", 0;\n"                                                                      \

@@ -1,7 +1,6 @@
 #include "kernels/cuda/gemm/linear.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "absl/log/check.h"
@@ -17,7 +16,7 @@ constexpr size_t kMaxWidenedBytes = size_t{128} << 20;
 
 // From so many tokens on, cuBLASLt's speed repays writing the weight out and reading it back.
 constexpr int kMinWidenedTokens = 192;
-constexpr int kMinWidenedTokensSm90 = 640;
+constexpr int kMinWidenedTokensSm90 = 1536;
 
 // What cuBLASLt and the element-wise kernels need of a row's start and length.
 constexpr int kColumnMultiple = 8;
@@ -70,7 +69,6 @@ bool LinearRunner::ShouldWiden(const Stream& stream, const LinearArgs& args) con
   if (!std::ranges::all_of(LayoutOf(args.weight).segments, is_aligned)) return false;
   // The portable tile GEMM is too slow to take a long prompt.
   if (shapes_.batch_invariant) return !stream.use_sm90_kernels;
-  if (const char* k = std::getenv("K_WIDEN"); k && *k) return args.in.rows >= std::atoi(k);
   return args.in.rows >= (stream.use_sm90_kernels ? kMinWidenedTokensSm90 : kMinWidenedTokens);
 }
 

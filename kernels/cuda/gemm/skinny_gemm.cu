@@ -27,17 +27,27 @@ __device__ uint4 LoadStreaming(const void* address) {
   return packed;
 }
 
+// What the kernel needs of LinearArgs. Given all of that, the compiler spills registers.
+struct SkinnyArgs {
+  Matrix out;
+  Matrix in;
+  Weight weight;
+  const float* bias;
+  const float* row_scales;
+  Activation activation;
+  bool gated;
+};
+
 // The weight row behind `tile_row` of this block's 16. A gated block takes 8 gate rows and the 8
 // rows that they gate, so that it can finish their outputs.
-__device__ int WeightRow(const LinearArgs& args, int tile_row) {
+__device__ int WeightRow(const SkinnyArgs& args, int tile_row) {
   if (args.gated) return blockIdx.x * 8 + tile_row % 8 + tile_row / 8 * args.out.cols;
   return blockIdx.x * 16 + tile_row;
 }
 
 // Sums the warps' shares and writes the block's outputs.
 template <typename T, int kTokens>
-__device__ void Finish(const LinearArgs& args, const float* row_scales,
-                       const float (&shares)[kWarps][kTokens][16]) {
+__device__ void Finish(const SkinnyArgs& args, const float (&shares)[kWarps][kTokens][16]) {
   for (int index = threadIdx.x; index < args.in.rows * 16; index += kWarps * kWarpSize) {
     const int token = index / 16;
     const int tile_row = index % 16;
@@ -47,7 +57,7 @@ __device__ void Finish(const LinearArgs& args, const float* row_scales,
       float sum = 0;
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) sum += shares[warp][token][row];
-      if (row_scales != nullptr) sum *= row_scales[WeightRow(args, row)];
+      if (args.row_scales != nullptr) sum *= args.row_scales[WeightRow(args, row)];
       return args.bias == nullptr ? sum : sum + args.bias[WeightRow(args, row)];
     };
     float y = Activate(args.activation, total(tile_row));
@@ -72,14 +82,13 @@ __device__ uint4 WeightVector(uint4 loaded, int index) {
 
 // W is T, or a byte for E4M3. kTiles is the number of groups of 8 tokens.
 template <typename T, typename W, int kTiles>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 2)
-    SkinnyGemmKernel(const LinearArgs args, const float* row_scales) {
-  constexpr int kVectors = sizeof(T) / sizeof(W);  // Per load of a lane.
+__global__ void __launch_bounds__(kWarps* kWarpSize, 2) SkinnyGemmKernel(const SkinnyArgs args) {
+  constexpr int kVectors = std::is_same_v<T, W> ? 1 : 2;  // Per load of a lane.
   constexpr int kLaneCols = kVectors * kVectorSize;
   constexpr int kLoadCols = 4 * kLaneCols;
   // As many loads in flight as the registers of two blocks per SM hold. Prefetching more, to L2,
   // only delays the small kernels in between.
-  constexpr int kLoads = kTiles * kVectors == 1 ? 8 : 4;
+  constexpr int kLoads = 8 / (kTiles * kVectors);
   constexpr int kStepCols = kWarps * kLoads * kLoadCols;
   __shared__ float shares[kWarps][kTiles * 8][16];
   const int cols = args.weight.cols;
@@ -113,8 +122,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
 
   LetNextKernelStart();
   load_weights(0);
-  if (row_scales != nullptr && threadIdx.x < 2) {
-    PrefetchToL2(row_scales + WeightRow(args, 8 * threadIdx.x));
+  if (kVectors > 1 && threadIdx.x < 2) {
+    PrefetchToL2(args.row_scales + WeightRow(args, 8 * threadIdx.x));
   }
   WaitForEarlierKernels();
   load_inputs(0);
@@ -144,7 +153,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
     share[8] = lower_sums[i];
   }
   __syncthreads();
-  Finish<T>(args, row_scales, shares);
+  Finish<T>(args, shares);
 }
 
 }  // namespace
@@ -155,7 +164,9 @@ void LaunchSkinnyGemm(const Stream& stream, const LinearArgs& args, const float*
   WithElementType(args.in.dtype, [&]<typename T>(T) {
     const auto launch = [&]<typename W>(W) {
       Launch(stream, args.in.rows <= 8 ? SkinnyGemmKernel<T, W, 1> : SkinnyGemmKernel<T, W, 2>,
-             shape, args, row_scales);
+             shape,
+             SkinnyArgs{args.out, args.in, args.weight, args.bias, row_scales, args.activation,
+                        args.gated});
     };
     if (args.weight.dtype == DType::kFp8) {
       launch(uint8_t{});

@@ -1,7 +1,7 @@
 // Decodes tiles, in registers, into tensor-core operands. quantized/tile.h has their layout.
 //
 // At four bits a weight, an H100's memory delivers a pair of weights for every ten instructions
-// that its lanes can issue. So no code is converted: it is masked into the mantissa of a constant.
+// that its lanes can issue. Most pairs take two: a mask and a multiply-add; see ExponentGap.
 #pragma once
 
 #include <cstdint>
@@ -50,28 +50,17 @@ struct Plane {
 template <typename T>
 inline constexpr uint32_t kIntegerBase = PowerOfTwoPair<T>(kMantissaBits<T>);
 
-// Bytes 0 and 2 of `word`, plus CodeBias.
+// The low nibbles of a word's halves, as numbers.
 template <typename T>
-__device__ inline uint32_t BiasedBytes(uint32_t word) {
-  if constexpr (kIsBf16<T>) {
-    // The eighth bit falls into the exponent, and doubles the constant.
-    return SubtractPairs<T>(MaskInto(word, 0x007F007F, kIntegerBase<T>),
-                            MaskInverseInto(word, 0x00800080, kIntegerBase<T>));
-  } else {
-    return MaskInto(word, 0x00FF00FF, kIntegerBase<T>);
-  }
+__device__ inline uint32_t Nibbles(uint32_t word) {
+  return SubtractPairs<T>(MaskInto(word, 0x000F000F, kIntegerBase<T>), kIntegerBase<T>);
 }
 
-// A pair of the middle code of kBits, plus CodeBias.
-template <typename T, int kBits>
-inline constexpr uint32_t kBiasedMiddle =
-    kIsBf16<T> && kBits == 8 ? 0 : kIntegerBase<T> + (0x10001 << (kBits - 1));
-
-// Bytes 0 and 2 of `word`, less 128.
+// Their low bytes, less 128.
 template <typename T>
 __device__ inline uint32_t CentredBytes(uint32_t word) {
-  const uint32_t biased = BiasedBytes<T>(word);
-  return kIsBf16<T> ? biased : SubtractPairs<T>(biased, kBiasedMiddle<T, 8>);
+  const uint32_t sixteens = SubtractPairs<T>(Nibbles<T>(word >> 4), PowerOfTwoPair<T>(3));
+  return MultiplyAddPairs<T>(sixteens, PowerOfTwoPair<T>(4), Nibbles<T>(word));
 }
 
 // Four of kIq4Levels, plus 128.
@@ -113,10 +102,9 @@ class HalfTile {
   static constexpr int kMinGroupSteps = TraitsOf(kFormat).min_group_size / kStepCols;
   static constexpr TileScales kScales = TraitsOf(kFormat).scales;
 
-  // A weight is (code - zero) * scale + offset. Each word serves the lane's two rows.
+  // See TileScales. Each word serves the lane's two rows.
   struct Terms {
     uint32_t scale = 0;
-    uint32_t zero = 0;
     uint32_t offset = 0;
   };
 
@@ -125,39 +113,46 @@ class HalfTile {
     return reinterpret_cast<const Words*>(scales_)[8 * index + LaneIndex() / 4];
   }
 
+  // For integer codes whose middle one is zero. The product is exact.
+  __device__ static Terms Centred(uint32_t scale) {
+    constexpr uint32_t kMiddle =
+        kFormat == TileFormat::kIq4 ? 128 : 1 << (kLowBits + kHighBits - 1);
+    return {scale, MultiplyPairs<T>(
+                       scale, 0x80008000 | kMiddle | kMiddle << (16 + LowerRowShift(kFormat)))};
+  }
+
   __device__ Terms TermsOf(int step) const {
     const int first_step = half_ * kHalfSteps + step - step % kMinGroupSteps;
     const int group = first_step >> shape_.group_shift;
-    constexpr uint32_t kMiddle = kBiasedMiddle<T, std::min(kLowBits + kHighBits, 8)>;
     if constexpr (kScales == TileScales::kScale) {
-      return {LoadScales<uint32_t>(group), kMiddle};
-    } else if constexpr (kScales == TileScales::kAffine) {
+      return Centred(LoadScales<uint32_t>(group));
+    } else if constexpr (kScales == TileScales::kAffine || kScales == TileScales::kZeroPoint) {
       const uint2 words = LoadScales<uint2>(group);
-      return {words.x, shape_.has_min ? kMiddle : words.y, shape_.has_min ? words.y : 0};
+      return {words.x, words.y};
     } else if constexpr (kScales == TileScales::kNestedScale) {
       const uint2 words = LoadScales<uint2>(half_);
       const uint32_t scale = CentredBytes<T>((step < 2 ? words.x : words.y) >> step % 2 * 8);
-      return {MultiplyPairs<T>(scale, LoadScales<uint2>(2).x), kMiddle};
+      return Centred(MultiplyPairs<T>(scale, LoadScales<uint2>(2).x));
     } else if constexpr (kScales == TileScales::kNestedAffine) {
       const uint2 words = LoadScales<uint2>(half_);
       const uint2 factors = LoadScales<uint2>(2);
-      const auto nibbles = [step](uint32_t word) {
-        return SubtractPairs<T>(MaskInto(word >> 4 * step, 0x000F000F, kIntegerBase<T>),
-                                kIntegerBase<T>);
-      };
-      return {MultiplyPairs<T>(nibbles(words.x), factors.x), kIntegerBase<T>,
-              MultiplyPairs<T>(nibbles(words.y), factors.y)};
+      return {MultiplyPairs<T>(Nibbles<T>(words.x >> 4 * step), factors.x),
+              MultiplyPairs<T>(Nibbles<T>(words.y >> 4 * step), factors.y)};
     } else {
       return {};
     }
   }
 
-  __device__ uint32_t BiasedCodes(int pair) const {
-    if constexpr (kLowBits == 8) {
-      return BiasedBytes<T>(low_.WordOf(pair) >> low_.BitOf(pair));
+  __device__ uint32_t IntegerCodes(int pair) const {
+    const uint32_t word = low_.WordOf(pair);
+    if constexpr (kFormat == TileFormat::kIq4) {
+      return PickBytes(LookUpIq4(word), LookUpIq4(word >> 16), 0x400 + pair % 4 * 0x101) & 0xFF00FF;
+    } else if constexpr (kLowBits == 8) {
+      return PickBytes(word, 0, 0x4240 + pair % 2 * 0x101);
     } else {
-      const uint32_t codes = low_.Insert(pair, 0, kIntegerBase<T>);
-      return kHighBits > 0 ? high_.Insert(pair, kLowBits, codes) : codes;
+      const int bit = pair % 2 * LowerRowShift(kFormat);
+      const uint32_t codes = low_.Insert(pair, bit, 0);
+      return kHighBits > 0 ? high_.Insert(pair, bit + kLowBits, codes) : codes;
     }
   }
 
@@ -170,14 +165,13 @@ class HalfTile {
     } else if constexpr (kFormat == TileFormat::kE4M3) {
       return MultiplyPairs<T>(SpreadE4M3<T>(word, pair % 2, pair % 2 + 2), scale);
     } else if constexpr (kFormat == TileFormat::kE2M1) {
-      return MultiplyPairs<T>(SpreadE2M1<T>(word, low_.BitOf(pair)), scale);
-    } else if constexpr (kFormat == TileFormat::kIq4) {
-      const uint32_t bytes =
-          PickBytes(LookUpIq4(word), LookUpIq4(word >> 16), 0x400 + pair % 4 * 0x101);
-      return MultiplyPairs<T>(CentredBytes<T>(bytes), scale);
+      const E2M1Place place = PlaceOfE2M1(pair % 4, kIsBf16<T>);
+      return MultiplyPairs<T>(SpreadE2M1<T>(word, place.sign, place.magnitude), scale);
+    } else if constexpr (kScales == TileScales::kZeroPoint) {
+      const uint32_t zero = Repeat<T>(terms.offset, is_lower);
+      return MultiplyPairs<T>(SubtractPairs<T>(IntegerCodes(pair), zero), scale);
     } else {
-      const uint32_t level = SubtractPairs<T>(BiasedCodes(pair), Repeat<T>(terms.zero, is_lower));
-      return MultiplyAddPairs<T>(level, scale, Repeat<T>(terms.offset, is_lower));
+      return MultiplyAddPairs<T>(IntegerCodes(pair), scale, Repeat<T>(terms.offset, is_lower));
     }
   }
 

@@ -1,6 +1,6 @@
 // The product of tokens and tiles, on Hopper.
 //
-// A block takes a few bands, one per warpgroup, and up to 128 tokens. One more warp has the copy
+// A block takes two bands, one per warpgroup, and up to 128 tokens. One more warp has the copy
 // engine fill a ring in shared memory, a tile's worth of columns at a time. The tiles of the first
 // turn are on their way while earlier kernels still run, and for a few tokens that is most of a
 // small weight. Warpgroups decode half a tile into registers while the tensor cores multiply the
@@ -22,33 +22,19 @@ namespace {
 // The tokens of a stage are two boxes of 64 columns, each made of swizzled atoms of 8 tokens.
 constexpr int kAtomBytes = 1024;
 constexpr int kBoxCols = 64;
+constexpr int kThreads = kBlockBands * kWarpgroupSize + kWarpSize;
 
-struct Barriers {
-  TransactionBarrier full[kMaxTileStages];
-  TransactionBarrier empty[kMaxTileStages];
-};
+struct RingBarriers {
+  // For the whole block, which must then synchronise.
+  __device__ void Init(int consumer_warps) {
+    if (threadIdx.x >= kMaxRingStages) return;
+    full[threadIdx.x].Init(1);
+    empty[threadIdx.x].Init(consumer_warps);
+    FenceAsyncProxy();
+  }
 
-// Shared memory is every stage's tokens, then every stage's tiles, then the barriers.
-template <int kTokens>
-struct Ring {
-  static constexpr int kBoxBytes = kTokens * kBoxCols * 2;
-  static constexpr int kInputBytes = 2 * kBoxBytes;
-
-  __device__ Ring(char* memory, const TileGemmPlan& plan, const OutputTile& tile)
-      : memory(memory),
-        barriers(*reinterpret_cast<Barriers*>(memory + plan.ring_bytes)),
-        band_bytes(kBandTiles * tile.segment->shape.bytes()),
-        tile_bytes(tile.num_bands * band_bytes),
-        num_stages(min(kMaxTileStages, plan.ring_bytes / (kInputBytes + tile_bytes))) {}
-
-  __device__ char* inputs(int stage) const { return memory + stage * kInputBytes; }
-  __device__ char* tiles(int stage) const { return inputs(num_stages) + stage * tile_bytes; }
-
-  char* memory;
-  Barriers& barriers;
-  int band_bytes;  // Of one stage.
-  int tile_bytes;  // Of one stage.
-  int num_stages;
+  TransactionBarrier full[kMaxRingStages];
+  TransactionBarrier empty[kMaxRingStages];
 };
 
 // A place in the ring, and the parity of the turn.
@@ -64,19 +50,42 @@ struct Cursor {
   uint32_t parity = 0;
 };
 
-// Run by one thread.
+// Shared memory is every stage's tokens, then every stage's tiles, then the barriers.
+template <int kTokens>
+struct Ring {
+  static constexpr int kBoxBytes = kTokens * kBoxCols * 2;
+  static constexpr int kInputBytes = 2 * kBoxBytes;
+
+  __device__ Ring(char* memory, const WarpgroupGemmPlan& plan, const OutputTile& tile)
+      : memory(memory),
+        barriers(*reinterpret_cast<RingBarriers*>(memory + plan.ring_bytes)),
+        band_bytes(kBandTiles * tile.segment->shape.bytes()),
+        tile_bytes(tile.num_bands() * band_bytes),
+        num_stages(min(kMaxRingStages, plan.ring_bytes / (kInputBytes + tile_bytes))) {}
+
+  __device__ char* inputs(int stage) const { return memory + stage * kInputBytes; }
+  __device__ char* tiles(int stage) const { return inputs(num_stages) + stage * tile_bytes; }
+
+  char* memory;
+  RingBarriers& barriers;
+  int band_bytes;  // Of one stage.
+  int tile_bytes;  // Of one stage.
+  int num_stages;
+};
+
+// Run by one thread, which a copy holds up for some 60 ns; so copies are few and large.
 template <int kTokens>
 __device__ void Produce(const OutputTile& tile, const Ring<kTokens>& ring,
                         const CUtensorMap& input_map, Range col_tiles) {
   const int64_t band_stride = tile.segment->band_bytes();
-  const char* first = tile.segment->tiles + tile.first_band * band_stride;
+  const char* first = tile.segment->tiles + tile.segment->TileOffset(tile.first_row, 0);
   // Tiles that only this block reads should not push anything else out of L2.
   const uint64_t policy = CachePolicy(/*evict_first=*/gridDim.y == 1);
   const auto copy_tiles = [&](int stage, int col_tile) {
     TransactionBarrier& full = ring.barriers.full[stage];
     full.ArriveAndExpect(ring.kInputBytes + ring.tile_bytes);
 #pragma unroll 1
-    for (int band = 0; band < tile.num_bands; ++band) {
+    for (int band = 0; band < tile.num_bands(); ++band) {
       BulkLoad(SharedAddress(ring.tiles(stage)) + band * ring.band_bytes,
                first + band * band_stride + col_tile * ring.band_bytes, ring.band_bytes, full,
                policy);
@@ -146,29 +155,26 @@ __device__ void Consume(const Ring<kTokens>& ring, TileShape shape, int strip, i
   WaitForWgmmas<0>(sums);
 }
 
-constexpr int MaxThreads(int tokens) { return MaxBlockBands(tokens) * kWarpgroupSize + kWarpSize; }
-
-// Grid: (plan.num_splits, blocks of tokens, blocks of rows), with the first as the cluster.
+// Grid: (plan.num_splits, blocks of tokens, blocks of rows), with the first as the cluster. With
+// few tokens, the registers must also hold a block of the next kernel.
 template <typename T, int kTokens>
-__global__ void __launch_bounds__(MaxThreads(kTokens), MaxBlocksPerSm(kTokens))
-    TileGemmSm90Kernel(const __grid_constant__ TileGemmArgs args, const TileGemmPlan plan,
+__global__ void __launch_bounds__(kThreads, kTokens == kMinBlockTokens
+                                                ? 3
+                                                : (kTokens == kMaxBlockTokens ? 1 : 2))
+    TileGemmSm90Kernel(const __grid_constant__ TileGemmArgs args, const WarpgroupGemmPlan plan,
                        const __grid_constant__ CUtensorMap input_map) {
   extern __shared__ __align__(kAtomBytes) char memory[];
   LetNextKernelStart();
-  const OutputTile tile(args, blockIdx.z, plan.bands_per_block, blockIdx.y, kTokens);
+  const OutputTile tile(args, blockIdx.z, kBlockRowTiles, blockIdx.y, kTokens);
   const Ring<kTokens> ring(memory, plan, tile);
-  if (threadIdx.x < kMaxTileStages) {
-    ring.barriers.full[threadIdx.x].Init(1);
-    ring.barriers.empty[threadIdx.x].Init(tile.num_bands * kBandTiles);
-    FenceAsyncProxy();
-  }
+  ring.barriers.Init(tile.num_bands() * kBandTiles);
   __syncthreads();
 
   const int num_col_tiles = tile.segment->num_col_tiles();
   const int first_col_tile = num_col_tiles * blockIdx.x / plan.num_splits;
   const int num_steps = num_col_tiles * (blockIdx.x + 1) / plan.num_splits - first_col_tile;
   const int strip = Uniform(WarpIndex());
-  const bool is_consumer = strip < tile.num_bands * kBandTiles;
+  const bool is_consumer = strip < tile.num_bands() * kBandTiles;
   const RowTerms terms(args, tile, strip, /*adds_bias=*/blockIdx.x == 0);
   float sums[kTokens / 8][4] = {};
   if (is_consumer) {
@@ -176,7 +182,7 @@ __global__ void __launch_bounds__(MaxThreads(kTokens), MaxBlocksPerSm(kTokens))
     WithFormat(shape.format, [&]<typename Format>(Format) {
       Consume<T, Format::value>(ring, shape, strip, num_steps, sums);
     });
-  } else if (threadIdx.x == plan.bands_per_block * kWarpgroupSize) {
+  } else if (threadIdx.x == kBlockBands * kWarpgroupSize) {
     Produce(tile, ring, input_map, {first_col_tile, num_steps});
   }
   __syncwarp();
@@ -205,7 +211,7 @@ __global__ void __launch_bounds__(MaxThreads(kTokens), MaxBlocksPerSm(kTokens))
 }
 
 template <typename T, int kTokens>
-void LaunchWith(const Stream& stream, const TileGemmArgs& args, const TileGemmPlan& plan) {
+void LaunchWith(const Stream& stream, const TileGemmArgs& args, const WarpgroupGemmPlan& plan) {
   if constexpr (kTokens < kMaxBlockTokens) {
     if (plan.tokens_per_block > kTokens) return LaunchWith<T, 2 * kTokens>(stream, args, plan);
   }
@@ -213,20 +219,22 @@ void LaunchWith(const Stream& stream, const TileGemmArgs& args, const TileGemmPl
   const CUtensorMap input_map =
       MapSwizzledTensor(args.in.data, {{cols, static_cast<uint64_t>(args.in.rows)}},
                         {{cols * sizeof(T)}}, {{kBoxCols, kTokens}});
-  const LaunchShape shape = {.grid = dim3(plan.num_splits, CeilDiv(args.in.rows, kTokens),
-                                          args.NumRowBlocks(plan.bands_per_block)),
-                             .threads = plan.bands_per_block * kWarpgroupSize + kWarpSize,
-                             .shared_bytes = plan.ring_bytes + static_cast<int>(sizeof(Barriers)),
-                             .carveout = kLargestCarveout,
-                             .cluster_size = plan.num_splits};
+  const LaunchShape shape = {
+      .grid =
+          dim3(plan.num_splits, CeilDiv(args.in.rows, kTokens), args.NumRowBlocks(kBlockRowTiles)),
+      .threads = kThreads,
+      .shared_bytes = plan.ring_bytes + static_cast<int>(sizeof(RingBarriers)),
+      .carveout = kLargestCarveout,
+      .cluster_size = plan.num_splits};
   Launch(stream, TileGemmSm90Kernel<T, kTokens>, shape, args, plan, input_map);
 }
 
 }  // namespace
 
 void LaunchTileGemmSm90(const Stream& stream, const TileGemmArgs& args, bool batch_invariant) {
-  const TileGemmPlan plan = PlanTileGemm(args, stream.num_sms, batch_invariant);
-  WithElementType(args.in.dtype, [&]<typename T>(T) { LaunchWith<T, 8>(stream, args, plan); });
+  const WarpgroupGemmPlan plan = PlanWarpgroupGemm(args, stream.num_sms, batch_invariant);
+  WithElementType(args.in.dtype,
+                  [&]<typename T>(T) { LaunchWith<T, kMinBlockTokens>(stream, args, plan); });
 }
 
 }  // namespace baton::cuda

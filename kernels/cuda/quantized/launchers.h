@@ -22,20 +22,20 @@ struct TileGemmArgs {
   int num_segments = 0;
   Segment segments[kMaxLaunchSegments];
 
-  // Thread blocks that cover the rows, if each takes this many bands of one segment.
-  constexpr int NumRowBlocks(int bands_per_block) const {
+  // Thread blocks that cover the rows, if each takes this many tiles of one segment's rows.
+  constexpr int NumRowBlocks(int row_tiles_per_block) const {
     int count = 0;
     for (int i = 0; i < num_segments; ++i) {
-      count += CeilDiv(segments[i].num_bands(), bands_per_block);
+      count += CeilDiv(segments[i].num_row_tiles(), row_tiles_per_block);
     }
     return count;
   }
 };
 
-// On Ampere and later. A token's result does not depend on the other tokens.
+// On Ampere and later.
 void LaunchTileGemm(const Stream& stream, const TileGemmArgs& args);
 
-// On Hopper. That holds only with `batch_invariant`.
+// On Hopper. With `batch_invariant`, a token's result does not depend on the other tokens.
 void LaunchTileGemmSm90(const Stream& stream, const TileGemmArgs& args, bool batch_invariant);
 
 // Decodes out.rows of a segment's rows, from `first_band` on, as they are stored.

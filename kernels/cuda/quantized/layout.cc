@@ -110,7 +110,7 @@ absl::StatusOr<LoadedWeight> LoadAsFp8(const WeightSource& source, const Allocat
 
 absl::StatusOr<LoadedWeight> LoadAsTiles(const WeightSource& source, DType dtype,
                                          const Allocator& allocate, WeightUploader& uploader) {
-  const std::vector<SegmentSource> sources = PlanSegments(source);
+  const std::vector<SegmentSource> sources = PlanSegments(source, dtype);
   size_t size_bytes = 0;
   for (const SegmentSource& next : sources) {
     if (std::cmp_greater(next.segment.band_bytes(), WeightUploader::kPieceBytes)) {

@@ -7,32 +7,31 @@
 #include "kernels/cuda/device/activation.cuh"
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/device/vector.cuh"
-#include "kernels/cuda/quantized/launchers.h"
+#include "kernels/cuda/quantized/gemm_plan.h"
 
 namespace baton::cuda {
 
 // The rows and tokens of one thread block.
 struct OutputTile {
-  __device__ OutputTile(const TileGemmArgs& args, int row_block, int bands_per_block,
+  __device__ OutputTile(const TileGemmArgs& args, int row_block, int row_tiles_per_block,
                         int token_block, int tokens_per_block)
       : first_token(token_block * tokens_per_block),
         num_tokens(min(tokens_per_block, args.in.rows - first_token)),
-        stride(SumsStride(bands_per_block)) {
+        stride(SumsStride(row_tiles_per_block)) {
     for (segment = args.segments;; ++segment) {
-      const int num_blocks = CeilDiv(segment->num_bands(), bands_per_block);
+      const int num_blocks = CeilDiv(segment->num_row_tiles(), row_tiles_per_block);
       if (row_block < num_blocks) break;
       row_block -= num_blocks;
     }
-    first_band = row_block * bands_per_block;
-    num_bands = min(bands_per_block, segment->num_bands() - first_band);
+    first_row = row_block * row_tiles_per_block * kTileRows;
+    num_row_tiles = min(row_tiles_per_block, CeilDiv(segment->rows - first_row, kTileRows));
   }
 
-  // In floats. The padding spreads a warp's stores over all banks.
-  static constexpr int SumsStride(int bands_per_block) { return bands_per_block * kBandRows + 4; }
+  __device__ int num_bands() const { return CeilDiv(num_row_tiles, kBandTiles); }
 
   const Segment* segment;
-  int first_band;
-  int num_bands;
+  int first_row;
+  int num_row_tiles;
   int first_token;
   int num_tokens;
   int stride;
@@ -46,7 +45,7 @@ class RowTerms {
       : row_(strip * kTileRows + LaneIndex() / 4) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = tile.first_band * kBandRows + row_ + 8 * half;
+      const int row = tile.first_row + row_ + 8 * half;
       if (row >= tile.segment->rows) continue;
       scales_[half] = tile.segment->row_scales[row];
       if (adds_bias && args.bias != nullptr) {
@@ -107,14 +106,14 @@ template <typename T, typename Total>
 __device__ inline void StoreOutputs(const TileGemmArgs& args, const OutputTile& tile, int thread,
                                     int num_threads, Total total) {
   const Segment& segment = *tile.segment;
-  const int quads_per_token = tile.num_bands * (segment.interleaved ? 8 : 16);
+  const int quads_per_token = tile.num_row_tiles * (segment.interleaved ? 2 : 4);
   const int end_col = segment.first_row + segment.rows;
 #pragma unroll 1
   for (int index = thread; index < tile.num_tokens * quads_per_token; index += num_threads) {
     const int token = index / quads_per_token;
     const int quad = index % quads_per_token;
     const int row = segment.interleaved ? quad / 2 * kTileRows + quad % 2 * 4 : quad * 4;
-    const int segment_row = tile.first_band * kBandRows + row;
+    const int segment_row = tile.first_row + row;
     if (segment_row >= segment.rows) continue;
     float4 y = total(token * tile.stride + row);
     const float4 up =

@@ -13,7 +13,7 @@
 namespace baton::cuda {
 namespace {
 
-TileFormat FormatFor(const Encoding& encoding) {
+TileFormat FormatFor(const Encoding& encoding, DType dtype) {
   if (encoding.codebook == Codebook::kE2M1) return TileFormat::kE2M1;
   if (encoding.codebook == Codebook::kIq4) return TileFormat::kIq4;
   if (encoding.codebook == Codebook::kE4M3) return TileFormat::kE4M3;
@@ -24,23 +24,26 @@ TileFormat FormatFor(const Encoding& encoding) {
     return TileFormat::kInt2;
   }
   if (encoding.bits == 3 && is_finely_nested && is_symmetric) return TileFormat::kInt3;
+  if (encoding.offset == Offset::kZeroPoint && dtype == DType::kBF16) {
+    if (encoding.bits == 4) return TileFormat::kInt4ZeroPoint;
+    if (encoding.bits == 8) return TileFormat::kInt8ZeroPoint;
+  }
   if (encoding.bits == 4) return TileFormat::kInt4;
   if (encoding.bits == 5) return TileFormat::kInt5;
   if (encoding.bits == 6 && is_symmetric) return TileFormat::kInt6;
   return encoding.bits == 8 ? TileFormat::kInt8 : TileFormat::kPlain;
 }
 
-TileShape ShapeFor(const WeightPart& part) {
+TileShape ShapeFor(const WeightPart& part, DType dtype) {
   if (part.quantized == nullptr) return {};
   const Encoding& encoding = part.quantized->encoding();
-  const TileFormat format = FormatFor(encoding);
+  const TileFormat format = FormatFor(encoding, dtype);
   const auto group_size = static_cast<unsigned>(std::gcd(encoding.group_size, kTileCols));
   if (format == TileFormat::kPlain || std::cmp_less(group_size, TraitsOf(format).min_group_size)) {
     return {};
   }
   return {.format = format,
-          .group_shift = static_cast<uint8_t>(std::countr_zero(group_size / kStepCols)),
-          .has_min = encoding.offset == Offset::kMin};
+          .group_shift = static_cast<uint8_t>(std::countr_zero(group_size / kStepCols))};
 }
 
 // Writes one row of a segment into its tiles, which start out as zeros.
@@ -53,7 +56,9 @@ class RowPacker {
         first_tile_(band + segment.TileOffset(row % kBandRows, 0)),
         tile_stride_(kBandTiles * segment.shape.bytes()),
         upper_row_(row % 8),
-        is_lower_(row / 8 % 2) {}
+        is_lower_(row / 8 % 2),
+        gap_(ExponentGap(segment.shape.format, dtype == DType::kBF16)),
+        boost_(std::ldexp(1.0, gap_ - is_lower_ * LowerRowShift(segment.shape.format))) {}
 
   void PackValues(const float* values) {
     std::vector<uint16_t> codes(segment_.cols);
@@ -85,9 +90,18 @@ class RowPacker {
     std::span<const float> block_mins;
   };
 
-  // The power of two that scales are stored as fractions of, which keeps them in float16's range.
-  static float UnitFor(float largest) {
-    return largest < 0x1p-100F ? 1 : std::ldexp(1.0F, std::ilogb(largest) + 1);
+  // The power of two that a row's decoded weights are multiples of: the least that lets its largest
+  // scale be stored.
+  float UnitFor(float largest) const {
+    const int excess = std::max(0, gap_ - (dtype_ == DType::kBF16 ? 127 : 15));
+    return std::ldexp(1.0F, excess + (largest < 0x1p-100F ? 0 : std::ilogb(largest) + 1));
+  }
+
+  // `scale` is in units.
+  uint16_t RoundScale(float scale) const { return Round(static_cast<float>(scale * boost_)); }
+
+  float Widen(uint16_t bits) const {
+    return dtype_ == DType::kBF16 ? Bf16ToFloat(bits) : F16ToFloat(bits);
   }
 
   uint16_t Round(float value) const {
@@ -137,39 +151,48 @@ class RowPacker {
     }
   }
 
-  // Returns the unit of the scales.
+  // Returns the row's unit.
   float PackScales(const Encoding& encoding, const RowTerms& terms) {
-    const int group_size = kStepCols << segment_.shape.group_shift;
-    const auto term = [&](std::span<const float> groups, std::span<const float> blocks, int col) {
-      return groups[encoding.GroupOf(col)] * (blocks.empty() ? 1 : blocks[col / kNestedBlockSize]);
+    struct Group {
+      float scale;
+      float min;
+      float zero;
     };
-    const auto scale_at = [&](int col) { return term(terms.scales, terms.block_scales, col); };
-    const auto min_at = [&](int col) {
-      return segment_.shape.has_min ? term(terms.offsets, terms.block_mins, col) : 0;
-    };
+    thread_local std::vector<Group> groups;
+    groups.clear();
+    const int shift = segment_.shape.group_shift;
+    const bool has_min = encoding.offset == Offset::kMin;
+    const float middle = has_min ? 0 : static_cast<float>(1 << (encoding.bits - 1));
     float largest = 0;
-    for (int col = 0; col < segment_.cols; col += group_size) {
-      largest = std::max({largest, std::abs(scale_at(col)), std::abs(min_at(col)) / 256});
+    for (int col = 0, i = 0; col < segment_.cols; col += kStepCols << shift) {
+      if (encoding.group_size > 0 && col == (i + 1) * encoding.group_size) ++i;
+      const auto nested = [col](std::span<const float> blocks) {
+        return blocks.empty() ? 1 : blocks[col / kNestedBlockSize];
+      };
+      const Group& group = groups.emplace_back(
+          Group{.scale = terms.scales[i] * nested(terms.block_scales),
+                .min = has_min ? terms.offsets[i] * nested(terms.block_mins) : 0,
+                .zero = encoding.offset == Offset::kZeroPoint ? terms.offsets[i] : middle});
+      largest = std::max({largest, std::abs(group.scale), std::abs(group.min) / 256});
     }
-    const float unit = UnitFor(largest);
 
-    const bool is_bf16 = dtype_ == DType::kBF16;
-    int exponent = 0;
-    if (encoding.codebook == Codebook::kE2M1) exponent = ExponentGap(2, is_bf16);
-    if (encoding.codebook == Codebook::kE4M3) exponent = ExponentGap(4, is_bf16);
-    const float boost = std::ldexp(1.0F, exponent);
-    const int middle = 1 << (encoding.bits - 1);
-    const int words_per_row = traits_.scales == TileScales::kAffine ? 2 : 1;
-    for (int col = 0; col < segment_.cols; col += group_size) {
-      const int group = col % kTileCols / group_size;
-      uint32_t* words = Words(col, traits_.code_bytes()) + (8 * group + upper_row_) * words_per_row;
-      const float scale = scale_at(col) / unit;
-      Put(words[0], Round(scale * boost));
-      if (words_per_row == 1) continue;
-      const float zero =
-          encoding.offset == Offset::kZeroPoint ? terms.offsets[encoding.GroupOf(col)] : middle;
-      Put(words[1], Round(segment_.shape.has_min ? scale * middle - min_at(col) / unit
-                                                 : zero + CodeBias(encoding.bits, is_bf16)));
+    const float unit = UnitFor(largest);
+    const float per_unit = 1 / unit;
+    const double unboost = 1 / boost_;
+    const int words_per_row = traits_.scales == TileScales::kScale ? 1 : 2;
+    for (int step = 0; const Group& group : groups) {
+      const int index = 8 * (step % kTileSteps >> shift) + upper_row_;
+      uint32_t* words = Words(step * kStepCols, traits_.code_bytes()) + index * words_per_row;
+      step += 1 << shift;
+      const uint16_t scale = RoundScale(group.scale * per_unit);
+      Put(words[0], scale);
+      if (traits_.scales == TileScales::kZeroPoint) {
+        Put(words[1], static_cast<int>(group.zero)
+                          << is_lower_ * LowerRowShift(segment_.shape.format));
+      } else if (traits_.scales == TileScales::kAffine) {
+        const auto rounded_scale = static_cast<float>(Widen(scale) * unboost);
+        Put(words[1], Round(-group.zero * rounded_scale - group.min * per_unit));
+      }
     }
     return unit;
   }
@@ -178,12 +201,13 @@ class RowPacker {
     float largest = 0;
     for (const float factor : terms.block_scales) largest = std::max(largest, std::abs(factor));
     for (const float factor : terms.block_mins) largest = std::max(largest, std::abs(factor));
-    const float unit = UnitFor(largest);
+    const bool has_min = traits_.scales == TileScales::kNestedAffine;
+    const float unit = UnitFor(largest * (has_min ? 16 : 128));
     for (int col = 0; col < segment_.cols; col += kStepCols) {
       const int step = col % kTileCols / kStepCols;
       uint32_t* words = Words(col, traits_.code_bytes()) + 2 * (step / 4 * 8 + upper_row_);
       const auto scale = static_cast<int>(terms.scales[col / kStepCols]);
-      if (segment_.shape.has_min) {
+      if (has_min) {
         Put(words[0], scale << step % 4 * 4);
         Put(words[1], static_cast<int>(terms.offsets[col / kStepCols]) << step % 4 * 4);
       } else {
@@ -192,8 +216,8 @@ class RowPacker {
       if (step != 0) continue;
       uint32_t* factors = Words(col, traits_.code_bytes() + kNestedBytes) + 2 * upper_row_;
       const int block = col / kNestedBlockSize;
-      Put(factors[0], Round(terms.block_scales[block] / unit));
-      if (segment_.shape.has_min) Put(factors[1], Round(-terms.block_mins[block] / unit));
+      Put(factors[0], RoundScale(terms.block_scales[block] / unit));
+      if (has_min) Put(factors[1], Round(-terms.block_mins[block] / unit));
     }
     return unit;
   }
@@ -205,6 +229,8 @@ class RowPacker {
   const int tile_stride_;
   const int upper_row_;
   const int is_lower_;
+  const int gap_;
+  const double boost_;  // From a scale in units to the stored one.
 };
 
 float PlainValue(const WeightPart& part, int cols, int64_t row, int col) {
@@ -240,14 +266,36 @@ void PackRows(const Segment& segment, const WeightPart& part, Range rows, Place 
   }
 }
 
+// Moves the bits of a band's codes, which were packed as nibbles, to their places.
+template <bool kIsBf16>
+void ArrangeE2M1(const Segment& segment, char* band) {
+  constexpr int kNumHalves = TraitsOf(TileFormat::kE2M1).code_bytes() / 2;
+  for (int tile = 0; tile < segment.num_col_tiles() * kBandTiles; ++tile) {
+    uint16_t halves[kNumHalves];
+    char* codes = band + tile * segment.shape.bytes();
+    std::memcpy(halves, codes, sizeof(halves));
+    for (uint16_t& half : halves) {
+      uint16_t arranged = 0;
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        const E2M1Place place = PlaceOfE2M1(i, kIsBf16);
+        arranged |= (half >> (4 * i + 3) & 1) << place.sign | (half >> 4 * i & 7)
+                                                                  << place.magnitude;
+      }
+      half = arranged;
+    }
+    std::memcpy(codes, halves, sizeof(halves));
+  }
+}
+
 }  // namespace
 
-std::vector<SegmentSource> PlanSegments(const WeightSource& source) {
+std::vector<SegmentSource> PlanSegments(const WeightSource& source, DType dtype) {
   std::vector<SegmentSource> sources;
   int first_row = 0;
   for (const WeightPart& part : source.parts) {
     SegmentSource next = {
-        .segment = {.shape = ShapeFor(part), .first_row = first_row, .cols = source.cols}};
+        .segment = {.shape = ShapeFor(part, dtype), .first_row = first_row, .cols = source.cols}};
     if (part.quantized != nullptr) {
       next.segment.cols = part.quantized->cols();
       next.input_columns = part.quantized->input_columns();
@@ -291,6 +339,8 @@ void PackBand(const SegmentSource& source, int band, DType dtype, char* tiles, f
       part_start += part.rows;
     }
   }
+  if (segment.shape.format != TileFormat::kE2M1) return;
+  (dtype == DType::kBF16 ? ArrangeE2M1<true> : ArrangeE2M1<false>)(segment, tiles);
 }
 
 }  // namespace baton::cuda

@@ -17,7 +17,7 @@ struct SegmentSource {
 };
 
 // Divides a weight into as few segments as it can. They refer to `source`.
-std::vector<SegmentSource> PlanSegments(const WeightSource& source);
+std::vector<SegmentSource> PlanSegments(const WeightSource& source, DType dtype);
 
 // Fills one band: Segment::band_bytes() of `tiles`, and kBandRows of `row_scales`.
 void PackBand(const SegmentSource& source, int band, DType dtype, char* tiles, float* row_scales);

@@ -28,9 +28,11 @@ enum class TileFormat : uint8_t {
   kInt2,
   kInt3,
   kInt4,
+  kInt4ZeroPoint,
   kInt5,
   kInt6,
   kInt8,
+  kInt8ZeroPoint,
   kIq4,
   kE2M1,
   kE4M3,
@@ -41,8 +43,11 @@ enum class TileFormat : uint8_t {
 // one 8 below in its high half.
 enum class TileScales : uint8_t {
   kNone,
-  kScale,   // [group][row % 8]
-  kAffine,  // [group][row % 8][scale, offset]; see TileShape::has_min.
+  kScale,   // [group][row % 8]. Integer codes have their middle one as zero.
+  kAffine,  // [group][row % 8][scale, offset]
+  // The same, but the offset is a code that is subtracted first. That takes one more instruction,
+  // and spares bfloat16 the rounding of zero point times scale.
+  kZeroPoint,
   // Groups of 16 have small integers, [half of the tile][row % 8][2 words]; then come the factors
   // that those multiply, [row % 8][scale, min].
   kNestedScale,   // The two words are a plane of four 8-bit scales, plus 128.
@@ -67,12 +72,16 @@ constexpr FormatTraits TraitsOf(TileFormat format) {
       return {2, 1, TileScales::kNestedScale, 16};
     case TileFormat::kInt4:
       return {4, 0, TileScales::kAffine, 32};
+    case TileFormat::kInt4ZeroPoint:
+      return {4, 0, TileScales::kZeroPoint, 32};
     case TileFormat::kInt5:
       return {4, 1, TileScales::kAffine, 32};
     case TileFormat::kInt6:
       return {4, 2, TileScales::kScale, 16};
     case TileFormat::kInt8:
       return {8, 0, TileScales::kAffine, 32};
+    case TileFormat::kInt8ZeroPoint:
+      return {8, 0, TileScales::kZeroPoint, 32};
     case TileFormat::kIq4:
       return {4, 0, TileScales::kScale, 32};
     case TileFormat::kE2M1:
@@ -85,6 +94,7 @@ constexpr FormatTraits TraitsOf(TileFormat format) {
   return {16, 0, TileScales::kNone, kTileCols};
 }
 
+inline constexpr int kMaxScaleBytes = 256;  // Of a tile.
 // The bytes of a tile's nested integers.
 inline constexpr int kNestedBytes = 2 * 8 * 2 * 4;
 
@@ -96,25 +106,37 @@ constexpr int WordIndex(int bits, int lane, int word) {
   return (word / run * 32 + lane) * run + word % run;
 }
 
-// An integer code that is written into the mantissa of a constant comes out as code + CodeBias.
-// bfloat16 has no room for eight bits, and takes a subtraction that centres them.
-constexpr int CodeBias(int bits, bool is_bf16) {
-  if (!is_bf16) return 1024;
-  return bits == 8 ? -128 : 128;
+// No code is ever converted. Its bits are moved into a 16-bit float as they are: a small float's to
+// the same fields, and an integer's to the end, where it counts in subnormal steps. It is then too
+// small by two to this power, which its scale makes up for.
+constexpr int ExponentGap(TileFormat format, bool is_bf16) {
+  const int bias = is_bf16 ? 127 : 15;
+  if (format == TileFormat::kE2M1) return bias - 1;
+  if (format == TileFormat::kE4M3) return bias - 7;
+  return bias - 1 + (is_bf16 ? 7 : 10);
 }
 
-// A small float whose bits are moved to the same fields of a 16-bit one comes out too small by two
-// to this power. Its scale makes up for that.
-constexpr int ExponentGap(int exponent_bits, bool is_bf16) {
-  return (is_bf16 ? 128 : 16) - (1 << (exponent_bits - 1));
+// Those steps go on for eight bits. Where two codes fit in them, the lower row's stays this far
+// up, which saves a shift; and its scale is that much smaller.
+constexpr int LowerRowShift(TileFormat format) {
+  if (format == TileFormat::kInt2 || format == TileFormat::kInt3) return 2;
+  return format == TileFormat::kInt4 || format == TileFormat::kInt4ZeroPoint ? 4 : 0;
+}
+
+// E2M1 codes are not nibbles. These are the places, in half a word, of the i-th code's sign and of
+// its magnitude. For two of the four, one shift to the left then takes both to their fields.
+struct E2M1Place {
+  int sign;
+  int magnitude;
+};
+constexpr E2M1Place PlaceOfE2M1(int i, bool is_bf16) {
+  if (i < 2) return {15 - 3 * i, (is_bf16 ? 6 : 9) - 3 * i};
+  return i == 2 ? E2M1Place{14, is_bf16 ? 9 : 3} : E2M1Place{13, 0};
 }
 
 struct TileShape {
   TileFormat format = TileFormat::kPlain;
   uint8_t group_shift = 0;  // A group has 2^group_shift steps.
-  // Without it, an affine offset is the zero point plus CodeBias, and is subtracted from the code.
-  // With it, the middle code is subtracted, and the offset is added after scaling.
-  bool has_min = false;
 
   constexpr int num_groups() const { return kTileSteps >> group_shift; }
 
@@ -124,6 +146,7 @@ struct TileShape {
       case TileScales::kScale:
         return traits.code_bytes() + num_groups() * 8 * 4;
       case TileScales::kAffine:
+      case TileScales::kZeroPoint:
         return traits.code_bytes() + num_groups() * 8 * 8;
       case TileScales::kNestedScale:
       case TileScales::kNestedAffine:
@@ -141,7 +164,7 @@ struct TileShape {
 // padded with zero weights. Pointers are device memory.
 struct Segment {
   const char* tiles = nullptr;
-  // [num_bands() * kBandRows]. They bring scales, which are stored as at most 1, back to size.
+  // [num_bands() * kBandRows]. They let the tiles' scales stay in the range of their type.
   const float* row_scales = nullptr;
   const int32_t* input_columns = nullptr;  // Optional; as QuantizedMatrix describes.
   TileShape shape;
@@ -151,6 +174,7 @@ struct Segment {
   int rows = 0;
   int cols = 0;
 
+  constexpr int num_row_tiles() const { return CeilDiv(rows, kTileRows); }
   constexpr int num_bands() const { return CeilDiv(rows, kBandRows); }
   constexpr int num_col_tiles() const { return CeilDiv(cols, kTileCols); }
   constexpr int64_t band_bytes() const {
