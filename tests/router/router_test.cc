@@ -1,21 +1,6 @@
-#include "router/router.h"
-
-#include <algorithm>
-#include <chrono>
-#include <memory>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
-
-#include "absl/status/status_matchers.h"
-#include "absl/strings/str_cat.h"
+// A request's way through the router.
 #include "absl/synchronization/notification.h"
-#include "gmock/gmock.h"
-#include "gtest/gtest.h"
-#include "tests/router/fakes.h"
-#include "tests/router/test_models.h"
+#include "tests/router/router_fixture.h"
 
 namespace baton {
 namespace {
@@ -25,150 +10,6 @@ using ::absl_testing::StatusIs;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::SizeIs;
-
-constexpr v1::FinishReason kGoesOn = v1::FINISH_REASON_UNSPECIFIED;
-constexpr v1::FinishReason kStop = v1::FINISH_REASON_STOP;
-constexpr v1::FinishReason kLength = v1::FINISH_REASON_LENGTH;
-
-v1::SequenceOutput Output(uint64_t sequence_id, std::string_view bytes,
-                          v1::FinishReason reason = kGoesOn) {
-  v1::SequenceOutput output;
-  output.set_sequence_id(sequence_id);
-  for (const unsigned char byte : bytes) output.add_token_ids(byte);
-  output.set_finish_reason(reason);
-  return output;
-}
-
-v1::SequenceOutput EndOfSequence(uint64_t sequence_id) {
-  v1::SequenceOutput output = Output(sequence_id, "", kStop);
-  output.add_token_ids(kByteModelEos);
-  return output;
-}
-
-class RouterTest : public testing::Test {
- protected:
-  // Workers that a test steps by hand answer no pings, so by default none is sent.
-  static constexpr DispatchOptions kDispatch = {.max_queued_requests = 1,
-                                                .worker_timeout = std::chrono::hours(1)};
-
-  RouterTest() { StartRouter(kDispatch); }
-
-  // Replaces the router, and gives the new one a worker.
-  void StartRouter(const DispatchOptions& dispatch) {
-    router_.reset();
-    while (!worker_counts_.empty()) worker_counts_.Take();
-    num_attached_ = 0;
-    router_.emplace(RouterOptions{
-        .dispatch = dispatch,
-        .num_text_threads = 1,
-        .max_stream_buffer_bytes = 100,
-        .observer = &observer_,
-        .on_request_end = [this](std::string_view,
-                                 const RequestStats& stats) { ended_ids_.Put(stats.request_id); },
-        .on_workers_changed = [this](int count) { worker_counts_.Put(count); },
-        .on_worker_refused = [this](std::string_view,
-                                    const absl::Status& cause) { refusals_.Put(cause); },
-        .on_worker_silent =
-            [this](std::string_view address) { silent_.Put(std::string(address)); }});
-    worker_ = Attach(ByteModelCard());
-    worker_counts_.Take();
-  }
-
-  // Whatever a test did, each of its requests has had exactly one outcome.
-  void TearDown() override {
-    router_.reset();
-    for (; num_unseen_ends_ > 0 && !observer_.ends.empty(); --num_unseen_ends_) {
-      observer_.ends.Take();
-    }
-    EXPECT_EQ(num_unseen_ends_, 0);
-    EXPECT_TRUE(observer_.ends.empty());
-    observer_.AwaitGauges({});
-  }
-
-  // It holds two sequences at most, since its window is one more than max_num_seqs.
-  std::shared_ptr<FakeWorker> Attach(const v1::ModelCard& card, int block_size = 8) {
-    auto hello = ParseMessage<v1::Hello>("max_num_seqs: 1 num_blocks: 10 transfer_address: 'ucx'");
-    *hello.mutable_model() = card;
-    hello.set_block_size(block_size);
-    hello.set_worker_id(absl::StrCat("w", ++num_attached_));
-    auto worker = std::make_shared<FakeWorker>();
-    worker->id = router_->AttachWorker(absl::StrCat("node:", num_attached_), hello, worker);
-    return worker;
-  }
-
-  void Detach(const FakeWorker& worker) {
-    router_->DetachWorker(worker.id, absl::UnavailableError("socket closed"));
-    worker_counts_.Take();
-  }
-
-  Generation Generate(const std::string& request, Delivery delivery = Delivery::kStream) {
-    ++num_unseen_ends_;
-    return router_->Generate(ParseMessage<v1::GenerateRequest>(request), delivery, "from-client");
-  }
-
-  // Generates, and waits until the worker has the request. Its choices go to `sequences_`.
-  Generation Start(const std::string& sampling = "", Delivery delivery = Delivery::kStream) {
-    Generation generation = Generate("text: 'Hi' sampling {" + sampling + "}", delivery);
-    const v1::RouterMessage message = worker_->messages.Take();
-    sequences_.clear();
-    for (const v1::Submit& submit : message.submits()) sequences_.push_back(submit.sequence_id());
-    return generation;
-  }
-
-  void Step(const std::vector<v1::SequenceOutput>& outputs) {
-    v1::Report report;
-    report.mutable_outputs()->Add(outputs.begin(), outputs.end());
-    router_->DeliverReport(worker_->id, report);
-  }
-
-  void AskForNext(Generation& generation) {
-    generation.Next([this](absl::StatusOr<v1::Completion> out) { outputs_.Put(std::move(out)); });
-  }
-
-  absl::StatusOr<v1::Completion> Read(Generation& generation) {
-    AskForNext(generation);
-    return outputs_.Take();
-  }
-
-  // Steps the first choice, and reads what that gave.
-  v1::Choice Stream(Generation& generation, std::string_view bytes,
-                    v1::FinishReason reason = kGoesOn) {
-    Step({Output(sequences_[0], bytes, reason)});
-    return Read(generation).value().choices(0);
-  }
-
-  // Also waits until the router has handled all that came before.
-  v1::ClusterStatus GetStatus() {
-    router_->GetStatus([this](auto status) { statuses_.Put(*std::move(status)); });
-    return statuses_.Take();
-  }
-
-  void Drain(const std::string& worker) {
-    v1::DrainRequest request;
-    request.set_worker(worker);
-    router_->Drain(request, [this](auto response) { drains_.Put(std::move(response)); });
-  }
-
-  RecordingObserver::End AwaitEnd() {
-    --num_unseen_ends_;
-    return observer_.ends.Take();
-  }
-
-  RecordingObserver observer_;
-  Mailbox<int> worker_counts_;
-  Mailbox<absl::Status> refusals_;
-  Mailbox<std::string> silent_;
-  Mailbox<std::string> ended_ids_;
-  Mailbox<absl::StatusOr<v1::Completion>> outputs_;
-  Mailbox<v1::ClusterStatus> statuses_;
-  Mailbox<absl::StatusOr<v1::DrainResponse>> drains_;
-  Mailbox<bool> idle_;
-  std::optional<Router> router_;
-  std::shared_ptr<FakeWorker> worker_;
-  std::vector<uint64_t> sequences_;
-  int num_unseen_ends_ = 0;
-  int num_attached_ = 0;
-};
 
 TEST_F(RouterTest, StreamsTextAndEndsWithUsage) {
   Generation generation = Start();
@@ -376,31 +217,6 @@ TEST_F(RouterTest, AnErrorInOneChoiceEndsTheRequest) {
   EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kError);
 }
 
-TEST_F(RouterTest, LosingTheLastWorkerEndsEverythingAfterAWhileUntilOneReturns) {
-  DispatchOptions options = kDispatch;
-  options.no_worker_timeout = std::chrono::milliseconds(50);
-  StartRouter(options);
-  Generation running = Start("n: 2");
-  Generation queued = Generate("text: 'q'");
-  Detach(*worker_);
-  EXPECT_THAT(Read(running),
-              StatusIs(StatusCode::kUnavailable,
-                       "model \"bytes\" has no worker: worker node:1 was lost: socket closed"));
-  EXPECT_THAT(Read(queued), StatusIs(StatusCode::kUnavailable));
-  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kError);
-  EXPECT_EQ(AwaitEnd().stats.outcome, Outcome::kError);
-  EXPECT_FALSE(router_->ready());
-  EXPECT_EQ(router_->ListModels().models_size(), 0);
-  Generation refused = Generate("model: 'bytes' text: 'r'");
-  EXPECT_THAT(Read(refused), StatusIs(StatusCode::kUnavailable));
-
-  worker_ = Attach(ByteModelCard());
-  EXPECT_EQ(worker_counts_.Take(), 1);
-  EXPECT_TRUE(router_->ready());
-  Generation served = Start();
-  EXPECT_EQ(Stream(served, "a").text(), "a");
-}
-
 TEST_F(RouterTest, AnEndingHasWhatALogLineNeeds) {
   Generation served = Start();
   Step({Output(sequences_[0], "a", kLength)});
@@ -421,94 +237,6 @@ TEST_F(RouterTest, AnEndingHasWhatALogLineNeeds) {
   EXPECT_EQ(rejection.outcome, Outcome::kRejected);
   EXPECT_EQ(rejection.code, StatusCode::kUnauthenticated);
   EXPECT_EQ(ended_ids_.Take(), "no-key");
-}
-
-TEST_F(RouterTest, AClientDoesNotNoticeAFailover) {
-  Generation generation = Start("stop: 'END'");
-  EXPECT_EQ(Stream(generation, "aE").text(), "a");
-  Detach(*worker_);
-  EXPECT_EQ(observer_.failovers.Take(), "bytes");
-  EXPECT_FALSE(router_->ready());
-  EXPECT_EQ(router_->ListModels().models_size(), 1);
-
-  worker_ = Attach(ByteModelCard());
-  const v1::Submit submit = worker_->messages.Take().submits(0);
-  EXPECT_THAT(submit.token_ids(), ElementsAre('H', 'i', 'a', 'E'));
-  v1::SequenceOutput output = Output(submit.sequence_id(), "ND");
-  output.mutable_admission()->set_cached_tokens(4);
-  Step({output});
-  const v1::Completion last = Read(generation).value();
-  EXPECT_EQ(last.choices(0).stop_string(), "END");
-  EXPECT_EQ(last.usage().prompt_tokens(), 2);
-  EXPECT_EQ(last.usage().completion_tokens(), 4);
-  EXPECT_EQ(last.usage().cached_tokens(), 0);
-  observer_.first_tokens.Take();
-  EXPECT_TRUE(observer_.first_tokens.empty());
-}
-
-TEST_F(RouterTest, PingsAWorkerAndDropsItOnceItStopsAnswering) {
-  DispatchOptions options = kDispatch;
-  options.worker_timeout = std::chrono::milliseconds(500);
-  StartRouter(options);
-  for (int i = 0; i < 2; ++i) {
-    EXPECT_TRUE(worker_->messages.Take().ping());
-    router_->DeliverPong(worker_->id);
-  }
-  Drain("w1");
-  EXPECT_THAT(worker_->drops.Take().message(), HasSubstr("silent"));
-  EXPECT_EQ(silent_.Take(), "node:1");
-  EXPECT_THAT(drains_.Take(), StatusIs(StatusCode::kUnavailable, HasSubstr("did not exit")));
-
-  // The transport has yet to notice.
-  router_->DeliverPong(worker_->id);
-  Step({});
-  router_->DetachWorker(worker_->id, absl::UnavailableError("dropped"));
-  EXPECT_EQ(GetStatus().workers_size(), 0);
-}
-
-TEST_F(RouterTest, DrainsAWorkerAndRepliesWhenItHasGone) {
-  Drain("node:9");
-  EXPECT_THAT(drains_.Take(), StatusIs(StatusCode::kNotFound, HasSubstr("node:9")));
-  Generation generation = Start();
-  Stream(generation, "12345678");
-  Drain("node:1");
-  EXPECT_TRUE(worker_->messages.Take().drain());
-  EXPECT_EQ(worker_counts_.Take(), 0);
-  EXPECT_FALSE(router_->ready());
-
-  const auto other = Attach(ByteModelCard());
-  const uint64_t fetch_id = other->messages.Take().fetches(0).fetch_id();
-  router_->DeliverReport(
-      other->id,
-      ParseMessage<v1::Report>(absl::StrCat(
-          "transport: 'tcp' fetch_results { num_tokens: 8 num_blocks_moved: 1 fetch_id: ", fetch_id,
-          "}")));
-  EXPECT_EQ(other->messages.Take().submits(0).fetch_id(), fetch_id);
-  EXPECT_THAT(worker_->messages.Take().cancels(), ElementsAre(sequences_[0]));
-  EXPECT_EQ(observer_.handoffs.Take().blocks, 1);
-  const v1::ClusterStatus status = GetStatus();
-  EXPECT_TRUE(status.workers(0).draining());
-  EXPECT_EQ(status.workers(1).address(), "node:2");
-  EXPECT_EQ(status.workers(1).transport(), "tcp");
-  EXPECT_TRUE(drains_.empty());
-
-  Detach(*worker_);
-  EXPECT_EQ(drains_.Take().value().worker_id(), "w1");
-  EXPECT_TRUE(router_->ready());
-}
-
-TEST_F(RouterTest, KeepsEveryReportThatComesWhileAModelLoads) {
-  absl::Notification reported;
-  router_->Detokenize({}, [&](const auto&) { reported.WaitForNotification(); });
-  worker_ = Attach(ByteModelCard());
-  router_->DeliverReport(
-      worker_->id,
-      ParseMessage<v1::Report>("cache_events { stored: true hashes: '0123456789abcdef' }"));
-  Step({});
-  GetStatus();
-  reported.Notify();
-  worker_counts_.Take();
-  EXPECT_EQ(GetStatus().workers(1).num_cached_blocks(), 1);
 }
 
 TEST_F(RouterTest, PassesOnThePriority) {
@@ -534,40 +262,6 @@ TEST_F(RouterTest, AGenerationMayOutliveTheRouter) {
   router_.reset();
   EXPECT_THAT(Read(running), StatusIs(StatusCode::kUnavailable, HasSubstr("shutting down")));
   EXPECT_THAT(Read(arriving), StatusIs(StatusCode::kUnavailable));
-}
-
-TEST_F(RouterTest, RefusesAWorkerItCannotServeWithTheCause) {
-  v1::ModelCard longer = ByteModelCard();
-  longer.set_max_model_len(128);
-  EXPECT_THAT(Attach(longer)->refusals.Take(),
-              StatusIs(StatusCode::kFailedPrecondition, HasSubstr("max_model_len")));
-  EXPECT_THAT(refusals_.Take().message(), HasSubstr("max_model_len"));
-
-  v1::ModelCard broken = BosModelCard();
-  broken.mutable_text()->set_tokenizer_json("{\"model\":");
-  Attach(broken);
-  EXPECT_THAT(refusals_.Take().message(), HasSubstr("tokenizer.json"));
-  EXPECT_EQ(router_->ListModels().models_size(), 1);
-
-  Attach(ByteModelCard(), /*block_size=*/0);
-  EXPECT_THAT(refusals_.Take().message(), HasSubstr("block_size"));
-
-  // Once nobody serves the name, it is free, and what waited for the old model cannot go on.
-  Generation waiting = Start();
-  Detach(*worker_);
-  Attach(longer);
-  worker_counts_.Take();
-  EXPECT_THAT(Read(waiting), StatusIs(StatusCode::kUnavailable, HasSubstr("replaced")));
-  EXPECT_EQ(router_->ListModels().models(0).max_model_len(), 128);
-}
-
-TEST_F(RouterTest, SeveralModelsNeedAName) {
-  const auto other = Attach(BosModelCard());
-  EXPECT_EQ(worker_counts_.Take(), 2);
-  Generation unnamed = Generate("text: 'a'");
-  EXPECT_THAT(Read(unnamed), StatusIs(StatusCode::kInvalidArgument, HasSubstr("bos, bytes")));
-  Generation named = Generate("model: 'bos' text: 'a'");
-  EXPECT_THAT(other->messages.Take().submits(0).token_ids(), ElementsAre(0, 2));
 }
 
 TEST_F(RouterTest, TokenizesAndDetokenizes) {
