@@ -123,7 +123,7 @@ class CudaBackend final : public Backend {
     ABSL_ASSIGN_OR_RETURN(LoadedWeight loaded,
                           as_fp8 ? LoadAsFp8(source, allocator(), *uploader_)
                                  : LoadAsTiles(source, dtype_, allocator(), *uploader_));
-    ABSL_RETURN_IF_ERROR(linear_->ReserveFor(loaded.weight));
+    ABSL_RETURN_IF_ERROR(linear_->ReserveFor(stream_, loaded.weight));
     if (!as_fp8) stream_.carveout = kLargestCarveout;
     return loaded;
   }

@@ -143,7 +143,7 @@ class NcclCollective final : public Collective {
   struct Parts {
     const nccl::Library& nccl;
     nccl::UniqueId id;
-    Stream stream;
+    const Stream& stream;
     int device_index = 0;
     DType dtype = DType::kBF16;
     bool batch_invariant = false;
@@ -236,7 +236,7 @@ class NcclCollective final : public Collective {
   const int size_;
   const nccl::Library& nccl_;
   const nccl::UniqueId id_;
-  const Stream stream_;
+  const Stream& stream_;  // The back end's, which changes as weights load.
   const DType dtype_;
   const bool sums_in_order_;
   const Buffer scratch_;

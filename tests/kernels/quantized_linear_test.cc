@@ -271,6 +271,17 @@ TEST_P(QuantizedLinearTest, DividesALargeWeightAmongTheCores) {
   Check({.cols = 14336, .parts = {{"q4_k", is_host ? 8 : 264}}});
 }
 
+// A GPU then widens the weight instead.
+TEST_P(QuantizedLinearTest, MultipliesALongPrompt) {
+  Check({.cols = 256, .parts = {{"q4_k", 72}, {"q6_k", 24}}, .token_counts = {1600}});
+  Check({.cols = 272,
+         .parts = {{"awq", 80, true}},
+         .token_counts = {1600},
+         .bias = true,
+         .activation = Activation::kSilu,
+         .gated = true});
+}
+
 TEST_P(QuantizedLinearTest, TakesWhatImportersMakeBesideTheNamedEncodings) {
   using enum Codebook;
   const std::pair<std::string_view, Encoding> encodings[] = {
@@ -383,7 +394,7 @@ TEST_P(InvariantQuantizedLinearTest, RowsDependOnNeitherBatchNorThreads) {
   const HostMatrix in = RandomTokens(random_, 600, cols, dtype());
   for (const std::string_view name : {"awq", "fp8", "q6_k", "q8_0"}) {
     const QuantizedCase test{.cols = cols,
-                             .parts = {{name, 144}},
+                             .parts = {{name, name == "q6_k" ? 145 : 144}},
                              .activation = name == "q6_k" ? Activation::kNone : Activation::kSilu,
                              .gated = name != "q6_k",
                              .float_out = name == "q6_k"};

@@ -43,14 +43,16 @@ absl::Status LinearRunner::Grow(Workspace& workspace, size_t bytes) {
   return absl::OkStatus();
 }
 
-absl::Status LinearRunner::ReserveFor(const Weight& weight) {
+absl::Status LinearRunner::ReserveFor(const Stream& stream, const Weight& weight) {
   const size_t num_tokens = shapes_.max_num_tokens;
   if (weight.dtype == DType::kFp8) {
     ABSL_RETURN_IF_ERROR(Grow(inputs_, num_tokens * weight.cols));
     return Grow(input_scales_, num_tokens * sizeof(float));
   }
   for (const Segment& segment : LayoutOf(weight).segments) {
-    ABSL_RETURN_IF_ERROR(Grow(widened_, BandsPerPiece(segment) * WideBandBytes(segment)));
+    if (ShouldWiden(stream, weight, shapes_.max_num_tokens)) {
+      ABSL_RETURN_IF_ERROR(Grow(widened_, BandsPerPiece(segment) * WideBandBytes(segment)));
+    }
     if (segment.input_columns != nullptr) {
       ABSL_RETURN_IF_ERROR(Grow(inputs_, num_tokens * segment.cols * SizeOf(shapes_.dtype)));
     }
@@ -62,14 +64,14 @@ bool LinearRunner::IsSkinny(int num_tokens) const {
   return num_tokens <= kMaxSkinnyRows && !shapes_.batch_invariant;
 }
 
-bool LinearRunner::ShouldWiden(const Stream& stream, const LinearArgs& args) const {
+bool LinearRunner::ShouldWiden(const Stream& stream, const Weight& weight, int num_tokens) const {
   const auto is_aligned = [](const Segment& segment) {
     return segment.rows % kColumnMultiple == 0;
   };
-  if (!std::ranges::all_of(LayoutOf(args.weight).segments, is_aligned)) return false;
+  if (!std::ranges::all_of(LayoutOf(weight).segments, is_aligned)) return false;
   // The portable tile GEMM is too slow to take a long prompt.
   if (shapes_.batch_invariant) return !stream.use_sm90_kernels;
-  return args.in.rows >= (stream.use_sm90_kernels ? kMinWidenedTokensSm90 : kMinWidenedTokens);
+  return num_tokens >= (stream.use_sm90_kernels ? kMinWidenedTokensSm90 : kMinWidenedTokens);
 }
 
 Fp8Rows LinearRunner::fp8_input() const {
@@ -91,7 +93,7 @@ void LinearRunner::Run(const Stream& stream, const LinearArgs& args) {
   if (!has_tiles && IsSkinny(args.in.rows)) {
     return LaunchSkinnyGemm(stream, args, layout.fp8_scales);
   }
-  const bool widens = has_tiles && ShouldWiden(stream, args);
+  const bool widens = has_tiles && ShouldWiden(stream, args.weight, args.in.rows);
   const bool interleaved = has_tiles && layout.segments[0].interleaved;
   if (has_tiles && !widens && args.gated == interleaved) return RunTileGemm(stream, args);
 
@@ -155,7 +157,7 @@ void LinearRunner::RunTileGemm(const Stream& stream, const LinearArgs& args) {
     if (stream.use_sm90_kernels) {
       LaunchTileGemmSm90(stream, gemm, shapes_.batch_invariant);
     } else {
-      LaunchTileGemm(stream, gemm);
+      LaunchTileGemm(stream, gemm, shapes_.batch_invariant);
     }
   }
 }

@@ -26,7 +26,7 @@ class LinearRunner {
   LinearRunner(const OpShapes& shapes, Allocator allocate, void* library_workspace);
 
   // Grows the workspace to what `weight` needs, which invalidates captured graphs.
-  absl::Status ReserveFor(const Weight& weight);
+  absl::Status ReserveFor(const Stream& stream, const Weight& weight);
 
   // For an op that is about to write `out`: where it must write FP8 rows instead, if anywhere.
   Fp8Rows PrepareInput(const Matrix& out, const Weight& reader);
@@ -41,7 +41,7 @@ class LinearRunner {
 
   absl::Status Grow(Workspace& workspace, size_t bytes);
   bool IsSkinny(int num_tokens) const;
-  bool ShouldWiden(const Stream& stream, const LinearArgs& args) const;
+  bool ShouldWiden(const Stream& stream, const Weight& weight, int num_tokens) const;
   Fp8Rows fp8_input() const;
 
   // These leave the bare product in `product`.

@@ -182,8 +182,8 @@ __global__ void __launch_bounds__((kMaxGemmWarps + 1) * kWarpSize)
 
 }  // namespace
 
-void LaunchTileGemm(const Stream& stream, const TileGemmArgs& args) {
-  const WarpGemmPlan plan = PlanWarpGemm(args, stream.num_sms);
+void LaunchTileGemm(const Stream& stream, const TileGemmArgs& args, bool batch_invariant) {
+  const WarpGemmPlan plan = PlanWarpGemm(args, stream.num_sms, batch_invariant);
   const dim3 grid(CeilDiv(args.in.rows, plan.num_tokens), args.NumRowBlocks(plan.row_warps));
   const LaunchShape shape = {grid, (plan.num_warps() + 1) * kWarpSize, plan.shared_bytes,
                              kLargestCarveout};

@@ -18,7 +18,7 @@ int PowerOfTwoAtLeast(int value) { return static_cast<int>(std::bit_ceil<unsigne
 
 }  // namespace
 
-WarpGemmPlan PlanWarpGemm(const TileGemmArgs& args, int num_sms) {
+WarpGemmPlan PlanWarpGemm(const TileGemmArgs& args, int num_sms, bool batch_invariant) {
   constexpr int kMaxRowWarps = kMaxGemmWarps / 2;
   constexpr int kWantedStages = 4;
   WarpGemmPlan plan = {.num_tokens = std::min(args.in.rows, kMaxWarpGemmTokens),
@@ -33,7 +33,7 @@ WarpGemmPlan PlanWarpGemm(const TileGemmArgs& args, int num_sms) {
   while (args.NumRowBlocks(plan.row_warps) > max_blocks) ++plan.row_warps;
 
   const int col_tiles = args.segments[0].num_col_tiles();
-  plan.col_warps = std::min(kMaxGemmWarps / plan.row_warps, col_tiles);
+  if (!batch_invariant) plan.col_warps = std::min(kMaxGemmWarps / plan.row_warps, col_tiles);
   while (plan.stage_bytes() > room) --plan.col_warps;
   const int num_stages = std::min({kPortableSharedBytes / plan.stage_bytes(), kMaxWarpStages,
                                    CeilDiv(col_tiles, plan.col_warps) + 1});

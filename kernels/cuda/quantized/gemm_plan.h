@@ -30,7 +30,8 @@ struct WarpGemmPlan {
   constexpr int stage_bytes() const { return input_bytes() + num_warps() * tile_bytes; }
 };
 
-WarpGemmPlan PlanWarpGemm(const TileGemmArgs& args, int num_sms);
+// With `batch_invariant`, the order of each sum depends on the weight alone.
+WarpGemmPlan PlanWarpGemm(const TileGemmArgs& args, int num_sms, bool batch_invariant);
 
 // What an SM has for rings, beside two blocks' barriers and the driver's share.
 inline constexpr int kHopperSharedBytes = 224 << 10;
@@ -47,7 +48,6 @@ struct WarpgroupGemmPlan {
   int ring_bytes = 0;        // At least two stages, and the block's sums.
 };
 
-// With `batch_invariant`, the order of each sum depends on the weight alone.
 WarpgroupGemmPlan PlanWarpgroupGemm(const TileGemmArgs& args, int num_sms, bool batch_invariant);
 
 }  // namespace baton::cuda

@@ -32,10 +32,8 @@ struct TileGemmArgs {
   }
 };
 
-// On Ampere and later.
-void LaunchTileGemm(const Stream& stream, const TileGemmArgs& args);
-
-// On Hopper. With `batch_invariant`, a token's result does not depend on the other tokens.
+// With `batch_invariant`, a token's result does not depend on the other tokens.
+void LaunchTileGemm(const Stream& stream, const TileGemmArgs& args, bool batch_invariant);
 void LaunchTileGemmSm90(const Stream& stream, const TileGemmArgs& args, bool batch_invariant);
 
 // Decodes out.rows of a segment's rows, from `first_band` on, as they are stored.

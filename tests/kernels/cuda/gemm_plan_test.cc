@@ -40,7 +40,7 @@ void ForEachProduct(const std::function<void(const TileGemmArgs&)>& check) {
 TEST(GemmPlanTest, PortablePlansFitEveryGpu) {
   ForEachProduct([](const TileGemmArgs& args) {
     for (const int num_sms : {20, 108}) {
-      const WarpGemmPlan plan = PlanWarpGemm(args, num_sms);
+      const WarpGemmPlan plan = PlanWarpGemm(args, num_sms, /*batch_invariant=*/false);
       ASSERT_LE(plan.tile_bytes,
                 TraitsOf(args.segments[0].shape.format).code_bytes() + kMaxScaleBytes);
       ASSERT_GE(plan.col_warps, 1);
