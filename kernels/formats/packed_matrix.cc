@@ -125,8 +125,23 @@ void ReadScales(const PackedScales& scales, Range rows, Range groups, float* out
   }
 }
 
+void ReadSignedZeroPoints(const PackedTensors& tensors, Range rows, Range groups, float* out) {
+  const PackedZeroPoints& zeros = tensors.zero_points;
+  const int middle = 1 << (tensors.encoding.bits - 1);
+  for (int row = rows.first; row < rows.end(); ++row) {
+    for (int group = groups.first; group < groups.end(); ++group) {
+      const int64_t index = row * zeros.row_stride + group * zeros.group_stride;
+      *out++ = static_cast<float>(middle + Load<int8_t>(zeros.data, index));
+    }
+  }
+}
+
 void ReadZeroPoints(const PackedTensors& tensors, Range rows, Range groups, float* out) {
   const PackedZeroPoints& zeros = tensors.zero_points;
+  if (zeros.signed_bytes) {
+    ReadSignedZeroPoints(tensors, rows, groups, out);
+    return;
+  }
   const int bits = tensors.encoding.bits;
   const int per_word = 32 / bits;
   for (int row = rows.first; row < rows.end(); ++row) {

@@ -45,6 +45,8 @@ struct PackedZeroPoints {
   int64_t group_stride = 1;
   // Is added to each word, with wrapping, before it is taken apart.
   uint32_t word_addend = 0;
+  // Instead, each is a signed byte that counts from the middle code, and strides are in bytes.
+  bool signed_bytes = false;
 };
 
 struct PackedTensors {

@@ -1,6 +1,7 @@
 // The checkpoints of llm-compressor. Each of their config_groups gives a scheme to the modules that
 // it targets, so one model can mix several.
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <string>
@@ -120,6 +121,25 @@ absl::Status CheckFormat(const Config& config, const Encoding& encoding) {
   return config.Unsupported("format", absl::StrCat("such weights must be ", expected));
 }
 
+// Older releases do not pack them.
+absl::Status ReadZeroPoints(const Encoding& encoding, ModuleTensors& tensors,
+                            PackedTensors& packed) {
+  constexpr std::string_view kSuffix = "weight_zero_point";
+  const StoredTensor* found = tensors.Find(kSuffix);
+  const bool is_bytes = found != nullptr && found->dtype == "I8";
+  const int groups = encoding.NumGroups(packed.cols);
+  const TensorShape shape = {CeilDiv(packed.rows, is_bytes ? 1 : 32 / encoding.bits), groups};
+  ABSL_ASSIGN_OR_RETURN(const StoredTensor* zeros, tensors.Take(kSuffix, {"I32", "I8"}, shape));
+  const int middle = 1 << (encoding.bits - 1);
+  const auto fits = [middle](int8_t zero) { return zero >= -middle && zero < middle; };
+  if (is_bytes && !std::ranges::all_of(zeros->bytes, fits)) {
+    return tensors.Invalid(kSuffix, absl::StrCat("has a value beyond ", encoding.bits, " bits"));
+  }
+  packed.zero_points = {
+      .data = zeros->bytes.data(), .row_stride = groups, .signed_bytes = is_bytes};
+  return absl::OkStatus();
+}
+
 absl::Status ReadIntegerExtras(const Scheme& scheme, ModuleTensors& tensors,
                                PackedTensors& packed) {
   ABSL_ASSIGN_OR_RETURN(const auto shape, tensors.TakeIntegers("weight_shape", 2));
@@ -130,11 +150,7 @@ absl::Status ReadIntegerExtras(const Scheme& scheme, ModuleTensors& tensors,
   }
   const Encoding& encoding = scheme.encoding;
   if (encoding.offset == Offset::kZeroPoint) {
-    const int groups = encoding.NumGroups(packed.cols);
-    const TensorShape words = {CeilDiv(packed.rows, 32 / encoding.bits), groups};
-    ABSL_ASSIGN_OR_RETURN(const StoredTensor* zeros,
-                          tensors.Take("weight_zero_point", {"I32"}, words));
-    packed.zero_points = {.data = zeros->bytes.data(), .row_stride = groups};
+    ABSL_RETURN_IF_ERROR(ReadZeroPoints(encoding, tensors, packed));
   }
   if (scheme.act_order || tensors.Find("weight_g_idx") != nullptr) {
     ABSL_ASSIGN_OR_RETURN(packed.column_order,

@@ -284,6 +284,7 @@ TEST(ImportersTest, RefusesDamagedNumbers) {
       {"modelopt-nvfp4", "weight_scale", "\xB8", "has a negative scale"},
       {"modelopt-nvfp4", "weight_scale_2", "\xC0\x7F", "is nan"},
       {"compressed-tensors-nvfp4", "weight_global_scale", "\0\0\0\0"sv, "is zero"},
+      {"compressed-tensors-w4a16-byte-zeros", "weight_zero_point", "\x08", "has a value beyond 4"},
       {"compressed-tensors-w4a16", "weight_shape", "\x01", "says [18, "},
       {"fouroversix-mse", "quantized_weight_metadata", "\x01", "is [130, 80, 256, 128, 1, "},
       {"gptq-4", "g_idx", "\x03\0\0\0"sv, "puts column 95 in group 3"},

@@ -9,6 +9,8 @@ heavy to install for every test run, so their output is committed. To write it a
     python make_fixtures.py awq gptq compressed-tensors modelopt fouroversix transformers ml-dtypes
     pip install compressed-tensors==0.12.2  # Later releases no longer write weight_g_idx.
     python make_fixtures.py compressed-tensors-g-idx
+    pip install compressed-tensors==0.9.3  # Later releases pack zero points.
+    python make_fixtures.py compressed-tensors-byte-zeros
 """
 
 import json
@@ -222,6 +224,29 @@ def write_compressed_tensors_g_idx() -> None:
     save("compressed-tensors-w4a16-act-order", tensors, expected, {"config.json": config})
 
 
+def write_compressed_tensors_byte_zeros() -> None:
+    from compressed_tensors import PackedQuantizationCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    for bits in (4, 8):
+        args = quantization.QuantizationArgs(num_bits=bits, group_size=32, symmetric=False)
+        scheme = quantization.QuantizationScheme(targets=["Linear"], weights=args)
+        config = quantization.QuantizationConfig(
+            config_groups={"group_0": scheme}, format="pack-quantized"
+        )
+        weight = random_linear(18, 96, torch.float16).weight
+        weight[3].abs_()  # The lowest zero point, and then the highest.
+        weight[4].abs_().neg_()
+        scale, zero_point = calculate_qparams(*weight.unflatten(1, (-1, 32)).aminmax(dim=2), args)
+        state = {"m.weight": weight, "m.weight_scale": scale, "m.weight_zero_point": zero_point}
+        compressor = PackedQuantizationCompressor()
+        packed = compressor.compress(state, {"m": args})
+        tensors = {key.removeprefix("m."): value for key, value in packed.items()}
+        expected = compressor.decompress_weight(tensors | {"weight_scale": scale.float()}, args)
+        files = in_config(config.model_dump(mode="json"))
+        save(f"compressed-tensors-w{bits}a16-byte-zeros", tensors, expected, files)
+
+
 def export_with_modelopt(recipe: str) -> tuple[Tensors, Json, Json]:
     from modelopt.torch import export, quantization
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -334,6 +359,7 @@ PRODUCERS: dict[str, Callable[[], None]] = {
     "gptq": write_gptq,
     "compressed-tensors": write_compressed_tensors,
     "compressed-tensors-g-idx": write_compressed_tensors_g_idx,
+    "compressed-tensors-byte-zeros": write_compressed_tensors_byte_zeros,
     "modelopt": write_modelopt,
     "fouroversix": write_fouroversix,
     "transformers": write_transformers,
