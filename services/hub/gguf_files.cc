@@ -41,6 +41,17 @@ GgufName ParseName(std::string_view file) {
 
 std::string_view BaseName(std::string_view path) { return path.substr(path.rfind('/') + 1); }
 
+// An importance matrix is "imatrix*" or "NAME-imatrix", but "NAME-Q4_K_M-imatrix" is a model that
+// was quantized with one.
+bool IsImportanceMatrix(std::string_view stem) {
+  const std::string name = absl::AsciiStrToLower(stem);
+  if (name.starts_with("imatrix")) return true;
+  const auto has_type = [&name](char bits) {
+    return absl::StrContains(name, std::string{'q', bits, '_'});
+  };
+  return name.ends_with("imatrix") && std::ranges::none_of(std::string_view("1234568"), has_type);
+}
+
 enum class Fit { kNone, kInside, kAtEnd, kBaseName, kWholeName };
 
 // A tag fits only between separators: F16 is not in BF16, nor Q4_K in Q4_K_M.
@@ -89,8 +100,7 @@ std::vector<GgufParts> FindGgufModels(const std::set<std::string>& files) {
     if (!file.ends_with(kExtension) || !IsSafeRelativePath(file)) continue;
     const GgufName name = ParseName(file);
     const std::string_view base = BaseName(name.stem);
-    const bool is_statistics = absl::StartsWithIgnoreCase(base, "imatrix");
-    if (is_statistics || absl::StrContainsIgnoreCase(base, "mmproj")) continue;
+    if (IsImportanceMatrix(base) || absl::StrContainsIgnoreCase(base, "mmproj")) continue;
     int& count = num_parts.try_emplace(name.stem, name.num_parts).first->second;
     count = std::min(count, name.num_parts);
   }

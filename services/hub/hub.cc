@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <initializer_list>
+#include <iterator>
 #include <optional>
 #include <set>
 #include <system_error>
@@ -134,13 +135,32 @@ absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path)
   return shards;
 }
 
+// The only top-level safetensors file, unless it is an adapter or a shard. AutoGPTQ, for one, names
+// the weights after its settings.
+std::optional<std::string> FindLoneWeights(const std::set<std::string>& files) {
+  std::vector<std::string> found;
+  std::ranges::copy_if(files, std::back_inserter(found), [](const std::string& file) {
+    return file.ends_with(".safetensors") && file != "adapter_model.safetensors" &&
+           !file.starts_with('.') && !absl::StrContains(file, '/') && hub::IsSafeRelativePath(file);
+  });
+  if (found.size() != 1 || absl::StrContains(found[0], "-of-0")) return std::nullopt;
+  return found[0];
+}
+
+// Whether `files` serve in the transformers layout, which then wins over a GGUF model among them.
+bool HasFolderModel(const std::set<std::string>& files, bool weights) {
+  return files.contains(kWeights) || files.contains(kWeightIndex) ||
+         (files.contains(kConfig) && FindLoneWeights(files).has_value()) ||
+         (!weights && files.contains(kTokenizer));
+}
+
 // Sees to it that a file is in the snapshot, or returns false if the repository has no such file.
 using Provider = absl::FunctionRef<absl::StatusOr<bool>(const std::string& file)>;
 
 // Asks for each file that serving needs. Small files come first, and config.json last of those, so
 // a snapshot that an interruption cut short never looks usable.
-absl::Status GatherFolder(const std::string& repo, const fs::path& snapshot, bool weights,
-                          Provider provide) {
+absl::Status GatherFolder(const std::string& repo, const fs::path& snapshot,
+                          const std::set<std::string>& files, bool weights, Provider provide) {
   const auto require = [&](const std::string& file, std::string_view remark) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const bool found, provide(file));
     return found ? absl::OkStatus()
@@ -157,7 +177,12 @@ absl::Status GatherFolder(const std::string& repo, const fs::path& snapshot, boo
 
   ABSL_ASSIGN_OR_RETURN(const bool is_one_file, provide(kWeights));
   if (is_one_file) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(require(kWeightIndex, " or model.safetensors, nor a GGUF file"));
+  ABSL_ASSIGN_OR_RETURN(const bool has_index, provide(kWeightIndex));
+  if (!has_index) {
+    if (const std::optional<std::string> lone = FindLoneWeights(files)) return require(*lone, "");
+    return absl::NotFoundError(
+        absl::StrCat(repo, " has no ", kWeightIndex, " or ", kWeights, ", nor a GGUF file"));
+  }
   ABSL_ASSIGN_OR_RETURN(const auto shards, ReadShardNames(snapshot / kWeightIndex));
   for (const std::string& shard : shards) {
     ABSL_RETURN_IF_ERROR(require(shard, ", which its index names"));
@@ -171,10 +196,8 @@ absl::StatusOr<fs::path> Gather(const ModelName& name, const fs::path& snapshot,
                                 const std::set<std::string>& files, bool weights,
                                 Provider provide) {
   const std::vector<hub::GgufParts> models = hub::FindGgufModels(files);
-  const bool has_folder = files.contains(kWeights) || files.contains(kWeightIndex) ||
-                          (!weights && files.contains(kTokenizer));
-  if (name.tag.empty() && (has_folder || models.empty())) {
-    ABSL_RETURN_IF_ERROR(GatherFolder(name.repo, snapshot, weights, provide));
+  if (name.tag.empty() && (HasFolderModel(files, weights) || models.empty())) {
+    ABSL_RETURN_IF_ERROR(GatherFolder(name.repo, snapshot, files, weights, provide));
     return snapshot;
   }
   ABSL_ASSIGN_OR_RETURN(const auto parts, hub::ChooseGgufModel(name.repo, name.tag, models));
@@ -186,13 +209,11 @@ absl::StatusOr<fs::path> Gather(const ModelName& name, const fs::path& snapshot,
   return snapshot / parts.front();
 }
 
-absl::StatusOr<fs::path> ResolveLocal(const fs::path& path) {
-  if (Exists(path / kConfig)) return path;
+absl::StatusOr<fs::path> ResolveLocal(const fs::path& path, bool weights) {
+  const std::set<std::string> files = hub::ListFiles(path, /*recursive=*/false);
+  if (files.contains(kConfig) && HasFolderModel(files, weights)) return path;
   std::vector<std::string> names;
-  for (const hub::GgufParts& model :
-       hub::FindGgufModels(hub::ListFiles(path, /*recursive=*/false))) {
-    names.push_back(model.front());
-  }
+  for (const hub::GgufParts& model : hub::FindGgufModels(files)) names.push_back(model.front());
   if (names.size() <= 1) return names.empty() ? path : path / names.front();
   return absl::InvalidArgumentError(absl::StrCat(
       path.string(), " holds several GGUF models; name one of ", absl::StrJoin(names, ", ")));
@@ -272,7 +293,7 @@ HubOptions HubOptions::FromEnvironment() {
 
 absl::StatusOr<fs::path> ResolveModel(std::string_view model, const HubOptions& options) {
   if (Exists(model)) {
-    if (options.revision.empty()) return ResolveLocal(model);
+    if (options.revision.empty()) return ResolveLocal(model, options.weights);
     return absl::InvalidArgumentError(
         absl::StrCat(model, " is a local path, so it has no revision ", options.revision));
   }

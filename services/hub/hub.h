@@ -60,9 +60,9 @@ struct HubOptions {
 };
 
 // `model` is a path that exists, or a name on the hub: "owner/name", with ":tag" to pick a GGUF
-// model and "@revision" in either order. A path is returned as it is, but for a folder with no
-// config.json, which stands for its one GGUF model. A name whose files are all cached is resolved
-// without the network.
+// model and "@revision" in either order. A path is returned as it is, but for a folder without
+// both config.json and safetensors, which stands for its one GGUF model. A name whose files are all
+// cached is resolved without the network.
 //
 // NOT_FOUND is an unknown model, revision or folder; PERMISSION_DENIED a gated model or a refused
 // token; RESOURCE_EXHAUSTED a full disk; UNAVAILABLE a hub out of reach; DATA_LOSS a wrong

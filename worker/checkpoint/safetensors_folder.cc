@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <system_error>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "proto/json.h"
@@ -41,6 +43,23 @@ absl::StatusOr<ShardIndex> ReadIndex(const std::filesystem::path& path) {
   return index;
 }
 
+// The file that holds all the weights, if one does. AutoGPTQ, for one, names it after its settings.
+std::optional<std::filesystem::path> FindWholeFile(const std::filesystem::path& folder) {
+  if (EntryExists(folder / kSingleName)) return folder / kSingleName;
+  if (EntryExists(folder / kIndexName)) return std::nullopt;
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    std::string name = entry->path().filename().string();
+    if (name.starts_with('.') || name == "adapter_model.safetensors") continue;
+    if (name.ends_with(".safetensors")) names.push_back(std::move(name));
+  }
+  // A shard whose index and siblings are missing is not whole.
+  if (names.size() != 1 || absl::StrContains(names[0], "-of-0")) return std::nullopt;
+  return folder / names[0];
+}
+
 // Names what the folder has instead, since that decides the remedy.
 absl::Status NoWeights(const std::filesystem::path& folder) {
   std::map<std::string, std::string> name_by_extension;
@@ -68,8 +87,8 @@ absl::Status NoWeights(const std::filesystem::path& folder) {
 absl::StatusOr<SafetensorsFolder> SafetensorsFolder::Open(const std::filesystem::path& folder) {
   ABSL_RETURN_IF_ERROR(RequireFolder(folder));
   SafetensorsFolder opened;
-  if (EntryExists(folder / kSingleName)) {
-    ABSL_ASSIGN_OR_RETURN(const auto tensors, opened.MapFile(folder / kSingleName));
+  if (const std::optional<std::filesystem::path> whole = FindWholeFile(folder)) {
+    ABSL_ASSIGN_OR_RETURN(const auto tensors, opened.MapFile(*whole));
     for (const StoredTensor& tensor : tensors) opened.tensors_[tensor.name] = tensor;
   } else if (EntryExists(folder / kIndexName)) {
     ABSL_RETURN_IF_ERROR(opened.AddShards(folder / kIndexName));

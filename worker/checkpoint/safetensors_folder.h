@@ -30,8 +30,8 @@ struct TensorView {
 
 class SafetensorsFolder {
  public:
-  // Opens model.safetensors, or else the shards that model.safetensors.index.json names, and checks
-  // every tensor's extent against its file.
+  // Opens model.safetensors, or else the shards that model.safetensors.index.json names, or else
+  // the one safetensors file of any other name. Checks every tensor's extent against its file.
   static absl::StatusOr<SafetensorsFolder> Open(const std::filesystem::path& folder);
 
   bool Contains(std::string_view name) const { return tensors_.contains(name); }

@@ -102,6 +102,19 @@ def test_fetches_only_the_shards_that_the_index_names(hub, client):
     assert contents(client.resolve()) == files
 
 
+def test_fetches_a_lone_safetensors_file_of_any_name(hub, client):
+    files = {**TEXT_FILES, "gptq_model-4bit-128g.safetensors": WEIGHTS}
+    hub.publish({**files, **UNNEEDED, "adapter_model.safetensors": b"3", "tiny.gguf": b"4"})
+    assert contents(client.resolve()) == files
+    hub.requests.clear()
+    assert client.resolve() == client.resolve(HF_HUB_OFFLINE="1")
+    assert hub.requests == []
+
+    for names in [["adapter_model"], ["model-00001-of-00002"], ["4bit", "8bit"]]:
+        hub.publish(TEXT_FILES | {f"{name}.safetensors": b"5" for name in names})
+        assert "or model.safetensors" in client.error("--refresh"), names
+
+
 def test_weights_can_come_later(client):
     assert contents(client.resolve("--no-weights")) == TEXT_FILES
     assert "HF_HUB_OFFLINE" in client.error(HF_HUB_OFFLINE="1")
@@ -347,16 +360,22 @@ def test_a_tag_goes_with_a_revision_and_beside_safetensors(hub, client):
     assert client.resolve(model=f"{REPO}@v2").name == commit
 
 
-def test_a_folder_without_a_config_stands_for_its_one_gguf_model(client, tmp_path):
-    for name in ["a-00001-of-00002.gguf", "a-00002-of-00002.gguf"]:
+def test_a_folder_without_safetensors_stands_for_its_one_gguf_model(client, tmp_path):
+    for name in ["a-00001-of-00002.gguf", "a-00002-of-00002.gguf", "config.json"]:
         (tmp_path / name).touch()
     assert client.resolve(model=str(tmp_path)) == tmp_path / "a-00001-of-00002.gguf"
     (tmp_path / "b.gguf").touch()
     assert client.error(model=str(tmp_path)).endswith("name one of a-00001-of-00002.gguf, b.gguf")
     assert client.resolve(model=str(tmp_path / "b.gguf")) == tmp_path / "b.gguf"
-    (tmp_path / "config.json").touch()
+    (tmp_path / "model.safetensors").touch()
     assert client.resolve(model=str(tmp_path)) == tmp_path
     assert "there is no file" in client.error(model=str(tmp_path / "c.gguf"))
+
+
+def test_an_importance_matrix_is_no_model_but_one_made_with_it_is(client, tmp_path):
+    for name in ["imatrix_x.gguf", "a-imatrix.gguf", "a.imatrix.gguf", "a-IQ4_XS-imatrix.gguf"]:
+        (tmp_path / name).touch()
+    assert client.resolve(model=str(tmp_path)) == tmp_path / "a-IQ4_XS-imatrix.gguf"
 
 
 def test_a_file_too_large_for_the_disk_is_refused_before_it_starts(hub, client):

@@ -147,6 +147,16 @@ TEST_F(SafetensorsFolderTest, SaysWhatAFolderHasInstead) {
   EXPECT_TRUE(absl::IsNotFound(SafetensorsFolder::Open(dir_.path() / "absent").status()));
 }
 
+TEST_F(SafetensorsFolderTest, ALoneFileMayHaveAnyNameButAnAdapters) {
+  dir_.Write("adapter_model.safetensors", SafetensorsFile({{"a", {1}, DType::kF32, 1}}));
+  EXPECT_THAT(OpenError(), HasSubstr("so adapter_model.safetensors cannot be used"));
+  dir_.Write("gptq_model-4bit-128g.safetensors", SafetensorsFile({{"a", {1}, DType::kF32, 2}}));
+  dir_.Write("._gptq_model-4bit-128g.safetensors", "what macOS leaves");
+  EXPECT_EQ(Read("a", {1}), 2);
+  dir_.Write("gptq_model-8bit-128g.safetensors", SafetensorsFile({{"a", {1}, DType::kF32, 3}}));
+  EXPECT_THAT(OpenError(), HasSubstr("has neither model.safetensors nor"));
+}
+
 TEST_F(SafetensorsFolderTest, FollowsLinksAndReportsDanglingOnes) {
   std::filesystem::create_symlink("blobs/a b", dir_.path() / kSingle);
   EXPECT_THAT(OpenError(), AllOf(HasSubstr("cannot read"), HasSubstr("model.safetensors")));
