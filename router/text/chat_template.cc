@@ -199,15 +199,13 @@ absl::StatusOr<Variant> CompileVariant(std::string_view source, std::string_view
 }
 
 // The sources of a model's templates by name. A lone template is called "default".
-absl::StatusOr<std::map<std::string, std::string>> FindSources(const v1::TextAssets& assets) {
+absl::StatusOr<std::map<std::string, std::string>> FindSources(const v1::TextAssets& assets,
+                                                               const Json& config) {
   std::map<std::string, std::string> sources;
   if (!assets.chat_template().empty()) {
     sources["default"] = assets.chat_template();
     return sources;
   }
-  if (assets.tokenizer_config_json().empty()) return sources;
-  ABSL_ASSIGN_OR_RETURN(const Json config,
-                        ParseJson(assets.tokenizer_config_json(), "tokenizer_config.json"));
   const Json* member = FindMember(config, "chat_template");
   if (member == nullptr) return sources;
   if (member->is_string()) {
@@ -227,12 +225,25 @@ absl::StatusOr<std::map<std::string, std::string>> FindSources(const v1::TextAss
   return sources;
 }
 
+// The same characters from the client do not count, as they may be encoded as plain text.
+void EnsurePrefix(std::string_view prefix, RenderedChat& chat) {
+  const bool is_typed = !chat.typed_ranges.empty() && chat.typed_ranges[0].first < prefix.size();
+  if (chat.text.starts_with(prefix) && !is_typed) return;
+  chat.text.insert(0, prefix);
+  for (auto& [begin, end] : chat.typed_ranges) {
+    begin += prefix.size();
+    end += prefix.size();
+  }
+}
+
 }  // namespace
 
 struct ChatTemplate::Compiled {
   SpecialTokens special_tokens;
   std::optional<Variant> by_default;
   std::optional<Variant> for_tools;
+  // What every chat starts with, whether or not the template writes it: a GGUF model's BOS.
+  std::string prefix;
 };
 
 ChatTemplate::ChatTemplate(std::shared_ptr<const Compiled> compiled)
@@ -240,8 +251,16 @@ ChatTemplate::ChatTemplate(std::shared_ptr<const Compiled> compiled)
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Create(const v1::TextAssets& assets,
                                                   const SpecialTokens& special_tokens) {
-  ABSL_ASSIGN_OR_RETURN(const auto sources, FindSources(assets));
+  Json config = Json::object();
+  if (const std::string& text = assets.tokenizer_config_json(); !text.empty()) {
+    ABSL_ASSIGN_OR_RETURN(config, ParseJson(text, "tokenizer_config.json"));
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto sources, FindSources(assets, config));
   auto compiled = std::make_shared<Compiled>(Compiled{special_tokens});
+  // Not a field of transformers'.
+  if (const Json* prefix = FindMember(config, "chat_prefix")) {
+    ABSL_ASSIGN_OR_RETURN(compiled->prefix, JsonAs<std::string>(*prefix, "chat_prefix"));
+  }
   for (const auto& [name, source] : sources) {
     if (source.empty()) continue;
     if (name == "default") {
@@ -269,7 +288,9 @@ absl::StatusOr<RenderedChat> ChatTemplate::Render(const v1::Conversation& conver
   }
   ABSL_ASSIGN_OR_RETURN(const jinja::Text text,
                         variant->Render(conversation, compiled_->special_tokens, now));
-  return RenderedChat{std::string(text.view()), text.typed_ranges()};
+  RenderedChat chat{std::string(text.view()), text.typed_ranges()};
+  EnsurePrefix(compiled_->prefix, chat);
+  return chat;
 }
 
 }  // namespace baton

@@ -99,6 +99,13 @@ YARN = {
     "original_max_position_embeddings": 64,
     "beta_fast": 6.0,
 }
+YARN_KEYS = {
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 4.0,
+    "rope.scaling.original_context_length": 64,
+    "rope.scaling.yarn_beta_fast": 6.0,
+    "rope.scaling.yarn_ext_factor": 1.0,
+}
 WINDOWS = {
     "use_sliding_window": True,
     "sliding_window": WINDOW,
@@ -130,14 +137,16 @@ CASES = {
     "qwen2-F32-yarn-window-pattern": Case(
         llama_like("qwen2", YARN, **WINDOWS),
         [Type.F32],
-        {
-            "rope.scaling.type": "yarn",
-            "rope.scaling.factor": 4.0,
-            "rope.scaling.original_context_length": 64,
-            "rope.scaling.yarn_beta_fast": 6.0,
-            "attention.sliding_window": WINDOW,
-            "attention.sliding_window_pattern": [True, False],
-        },
+        YARN_KEYS
+        | {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": [True, False]},
+    ),
+    # As in llama.cpp, the first of these factors multiplies YaRN's own and the second is ignored.
+    "qwen3-F32-yarn-attn-factors": Case(
+        llama_like(
+            "qwen3", YARN | {"attention_factor": 0.7 * (1 + 0.1 * math.log(4))}, head_dim=64
+        ),
+        [Type.F32],
+        YARN_KEYS | {"rope.scaling.attn_factor": 0.7, "rope.scaling.yarn_attn_factor": 0.878},
     ),
     "gpt2-plain-untied": Case(gpt2(tie_word_embeddings=False), PLAIN_TYPES),
     "llama-mixed-split": Case(
@@ -310,6 +319,11 @@ def test_perplexity_reads_text_however_it_was_saved_and_refuses_what_it_cannot_s
     damaged = sound.tensors | {"output_norm.weight": Tensor.of(np.full(256, np.nan, np.float32))}
     write_gguf(model, sound.metadata, damaged)
     assert "are not finite" in error_of(*command, text, "--device", device())
+
+
+def test_an_ignored_yarn_factor_is_named(tmp_path):
+    with serve(Model("qwen3-F32-yarn-attn-factors").write(tmp_path), *SMALL_SERVER) as server:
+        assert "qwen3.rope.scaling.yarn_attn_factor is ignored" in server.log()
 
 
 def load_error(path: Path, *flags) -> str:

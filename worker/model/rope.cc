@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -67,7 +68,13 @@ absl::Status ScaleLlama3(const RopeConfig& config, ModelSpec& spec) {
 }
 
 absl::StatusOr<double> ReadYarnMagnitude(const Config& parameters, double factor) {
-  if (parameters.Has("attention_factor")) return parameters.GetPositive("attention_factor");
+  if (parameters.Has("attention_factor")) {
+    LOG_IF(WARNING, parameters.Has("attn_factor"))
+        << "YaRN's attn_factor is ignored, because attention_factor is set too";
+    return parameters.GetPositive("attention_factor");
+  }
+  // The name in YaRN's own code and in vLLM, which transformers does not know.
+  ABSL_ASSIGN_OR_RETURN(const double multiplier, parameters.GetPositive("attn_factor", 1));
   const auto magnitude = [factor](double mscale) {
     return factor <= 1 ? 1 : 0.1 * mscale * std::log(factor) + 1;
   };
@@ -76,7 +83,8 @@ absl::StatusOr<double> ReadYarnMagnitude(const Config& parameters, double factor
   if (mscale < 0 || all_dim < 0) {
     return parameters.Invalid(mscale < 0 ? "mscale" : "mscale_all_dim", "must not be negative");
   }
-  return mscale != 0 && all_dim != 0 ? magnitude(mscale) / magnitude(all_dim) : magnitude(1);
+  return multiplier *
+         (mscale != 0 && all_dim != 0 ? magnitude(mscale) / magnitude(all_dim) : magnitude(1));
 }
 
 // Like llama3, but the blend is linear in a pair's index, and attention is sharpened.

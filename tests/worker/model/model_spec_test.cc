@@ -179,6 +179,18 @@ TEST(RopeTest, MatchesTransformersInBothLayouts) {
   }
 }
 
+TEST(RopeTest, YarnsAttnFactorMultipliesTheMagnitudeUnlessThatIsGiven) {
+  const auto magnitude = [](std::string_view fields) {
+    return Read("llama",
+                absl::StrCat(R"("rope_scaling": {"type": "yarn", "factor": 4, )", fields, "}"))
+        .value()
+        .rope.magnitude;
+  };
+  // DeepSeek-R1-0528-Qwen3-8B's, which is 1 / (1 + 0.1 ln 4).
+  EXPECT_FLOAT_EQ(magnitude(R"("attn_factor": 0.8782488562869419)"), 1);
+  EXPECT_FLOAT_EQ(magnitude(R"("attn_factor": 0.5, "attention_factor": 1.25)"), 1.25);
+}
+
 TEST(RopeTest, ARowIsCosinesThenSines) {
   const RopeSpec rope = {.inverse_frequencies = {1, 0.5}, .magnitude = 2};
   const std::vector<float> expected = {1.0806,  1.7552, 1.6829, 0.9589,

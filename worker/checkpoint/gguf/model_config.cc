@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -142,6 +143,13 @@ class ConfigMaker {
   }
 
   absl::Status ReadRopeScaling(Json& rope) {
+    // The converter writes either attention_factor here, which replaces YaRN's magnitude, or
+    // attn_factor, which multiplies it.
+    const std::string unclear_key = Key("rope.scaling.yarn_attn_factor");
+    LOG_IF(WARNING, metadata_.Has(unclear_key))
+        << file_.name() << ": " << unclear_key << " is ignored, as in llama.cpp, because the file "
+        << "does not say whether it replaces or multiplies YaRN's own factor";
+
     // A factor without a type is linear, and a factor of 0 is none.
     const std::string type_key = Key("rope.scaling.type");
     ABSL_ASSIGN_OR_RETURN(const auto type, metadata_.Get<std::string>(type_key, "linear"));
@@ -158,6 +166,7 @@ class ConfigMaker {
     if (type != "yarn") return absl::OkStatus();
 
     constexpr std::pair<std::string_view, const char*> kYarnFields[] = {
+        {"rope.scaling.attn_factor", "attn_factor"},
         {"rope.scaling.original_context_length", "original_max_position_embeddings"},
         {"rope.scaling.yarn_beta_fast", "beta_fast"},
         {"rope.scaling.yarn_beta_slow", "beta_slow"},

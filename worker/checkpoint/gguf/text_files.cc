@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -208,7 +209,13 @@ class TokenizerMaker {
   Json tokenizer_;
 };
 
-absl::StatusOr<Json> MakeTokenizerConfig(const Config& metadata, const GgufVocabulary& vocabulary) {
+bool AddsBos(const Json& tokenizer) {
+  const Json& processor = tokenizer.at("post_processor");
+  return processor.contains("special_tokens") && processor["special_tokens"].contains("bos_token");
+}
+
+absl::StatusOr<Json> MakeTokenizerConfig(const Config& metadata, const GgufVocabulary& vocabulary,
+                                         bool adds_bos) {
   Json config = Json::object();
   for (const auto& [name, id] : vocabulary.named_ids) {
     const GgufVocabulary::Token& token = vocabulary.tokens[id];
@@ -220,6 +227,12 @@ absl::StatusOr<Json> MakeTokenizerConfig(const Config& metadata, const GgufVocab
     ABSL_ASSIGN_OR_RETURN(const auto text, metadata.Get<std::string>(key, ""));
     if (!text.empty()) config["chat_template"].push_back({{"name", name}, {"template", text}});
   }
+  // llama.cpp adds BOS to a chat as to any text, so some exporters take it out of the template.
+  if (adds_bos && config.contains("bos_token")) {
+    config["chat_prefix"] = config["bos_token"].get<std::string>();
+  } else if (adds_bos) {
+    LOG(WARNING) << "tokenizer.ggml.bos_token_id is no control token, so it is not added to chats";
+  }
   return config;
 }
 
@@ -228,12 +241,15 @@ absl::StatusOr<Json> MakeTokenizerConfig(const Config& metadata, const GgufVocab
 absl::StatusOr<v1::TextAssets> MakeGgufTextAssets(const GgufFile& file) {
   ABSL_ASSIGN_OR_RETURN(const GgufVocabulary vocabulary, GgufVocabulary::Read(file));
   v1::TextAssets assets;
+  bool adds_bos = false;
   if (vocabulary.kind != Kind::kNone) {
     ABSL_ASSIGN_OR_RETURN(const Json tokenizer, TokenizerMaker(file, vocabulary).Make());
+    adds_bos = AddsBos(tokenizer);
     ABSL_ASSIGN_OR_RETURN(*assets.mutable_tokenizer_json(),
                           DumpExactly(tokenizer, file, "tokenizer.ggml.tokens"));
   }
-  ABSL_ASSIGN_OR_RETURN(const Json config, MakeTokenizerConfig(file.metadata(), vocabulary));
+  ABSL_ASSIGN_OR_RETURN(const Json config,
+                        MakeTokenizerConfig(file.metadata(), vocabulary, adds_bos));
   ABSL_ASSIGN_OR_RETURN(*assets.mutable_tokenizer_config_json(),
                         DumpExactly(config, file, "tokenizer.chat_template"));
   return assets;

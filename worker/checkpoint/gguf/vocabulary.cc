@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -27,6 +28,8 @@ struct NamedToken {
   bool ends_answer = false;
   // The id that SentencePiece gives it unless told otherwise, or -1.
   int32_t sentence_piece_id = -1;
+  // If not, an id out of range is no reason to refuse the model.
+  bool affects_output = true;
 };
 constexpr NamedToken kNamedTokens[] = {
     {.key = "tokenizer.ggml.bos_token_id", .name = "bos_token", .sentence_piece_id = 1},
@@ -37,7 +40,7 @@ constexpr NamedToken kNamedTokens[] = {
     {.key = "tokenizer.ggml.eot_token_id", .name = "eot_token", .ends_answer = true},
     {.key = "tokenizer.ggml.eom_token_id", .name = "eom_token", .ends_answer = true},
     {.key = "tokenizer.ggml.unknown_token_id", .name = "unk_token", .sentence_piece_id = 0},
-    {.key = "tokenizer.ggml.padding_token_id", .name = "pad_token"},
+    {.key = "tokenizer.ggml.padding_token_id", .name = "pad_token", .affects_output = false},
 };
 
 // Conversion keeps only one of the end tokens that generation_config.json lists, so the others are
@@ -106,8 +109,12 @@ absl::Status ReadNamedTokens(const Config& metadata, GgufVocabulary& vocabulary)
     if (id == -1 || id == UINT32_MAX) continue;
     if (vocabulary.kind != Kind::kNone) {
       if (id < 0 || id >= std::ssize(vocabulary.tokens)) {
-        return metadata.Invalid(named.key, absl::StrCat("is ", id, ", but there are ",
-                                                        vocabulary.tokens.size(), " tokens"));
+        absl::Status error = metadata.Invalid(
+            named.key,
+            absl::StrCat("is ", id, ", but there are ", vocabulary.tokens.size(), " tokens"));
+        if (named.affects_output) return error;
+        LOG_FIRST_N(WARNING, 1) << error.message() << "; it is ignored";
+        continue;
       }
       vocabulary.named_ids[named.name] = id;
       MarkSpecial(id, vocabulary);

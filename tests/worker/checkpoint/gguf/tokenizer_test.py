@@ -9,7 +9,7 @@ import pytest
 from gguf import TokenType
 from tokenizers import Tokenizer
 
-from tests.support.commands import error_of, output_of
+from tests.support.commands import error_of, output_of, run
 from tests.support.gguf_models import (
     Tensor,
     Type,
@@ -102,6 +102,7 @@ MERGES = ["1 2", "3 4", "12 34", "12 3", "Ġ 5", "a B", "aB '", "B '", "' s", "B
         ("glm4", "123 4 aB 's Ġ 5 xy"),
         ("llama-bpe", "<s> 123 4 aB 's Ġ 5 xy"),
         ("tekken", "<s> 1 2 3 4 a B 's Ġ 5 xy"),
+        ("pixtral", "<s> 1 2 3 4 a B 's Ġ 5 xy"),
         ("gpt-4o", "123 4 a B's Ġ 5 x y"),
         ("deepseek-v3", "123 4 aB 's Ġ 5 x y"),
         ("deepseek-coder", "1 2 3 4 aB ' s Ġ 5 x y"),
@@ -118,6 +119,13 @@ def test_pre_tokenizers_cut_words_their_own_way(tmp_path, pre, pieces):
 def test_a_plain_piece_that_is_named_as_padding_stays_text(tmp_path):
     metadata = byte_level("gpt-2", ["a b"], [], padding_token_id=1)
     assert pieces_of(metadata, "ab<s>", tmp_path) == "ab <s>"
+
+
+def test_padding_beyond_the_vocabulary_is_only_a_warning(tmp_path):
+    metadata = byte_level("gpt-2", ["a b"], [], padding_token_id=4)
+    result = run("tokenize", write_gguf(tmp_path / "v.gguf", metadata, {}), "--json", stdin="ab")
+    assert json.loads(result.stdout)["tokens"] == [3]
+    assert "padding_token_id is 4, but there are 4 tokens; it is ignored" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -140,7 +148,7 @@ def test_a_vocabulary_that_cannot_be_followed_is_named(tmp_path, metadata, messa
     assert message in error_of("tokenize", write_gguf(tmp_path / "v.gguf", metadata, {}), stdin="a")
 
 
-def serve_with(vocabulary: dict, tmp_path: Path) -> AbstractContextManager[Server]:
+def serve_with(vocabulary: dict, tmp_path: Path, *flags: str) -> AbstractContextManager[Server]:
     """A random model of one layer."""
     rng, width = np.random.default_rng(0), 64
     sizes = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1}
@@ -154,7 +162,7 @@ def serve_with(vocabulary: dict, tmp_path: Path) -> AbstractContextManager[Serve
         tensors[f"{norm}.weight"] = Tensor.of(np.ones(width, np.float32))
     metadata = metadata_of(sizes | heads | others | {"vocab_size": vocab_size}) | vocabulary
     path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
-    return serve(path, "--threads", 1, "--kv-cache-tokens", 512)
+    return serve(path, "--threads", 1, "--kv-cache-tokens", 512, *flags)
 
 
 def test_a_real_tokenizer_and_template_serve_as_they_do_from_their_own_files(tmp_path):
@@ -184,6 +192,30 @@ def test_a_real_tokenizer_and_template_serve_as_they_do_from_their_own_files(tmp
             bias = {reference.token_to_id(token): 100}
             assert complete(logit_bias=bias)["finish_reason"] == reason
         assert complete(seed=1) == complete(seed=2) != complete(seed=2, top_k=-1)
+
+
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_a_chat_starts_with_one_bos_if_texts_do(tmp_path, adds_bos):
+    template = "{% if writes_bos %}{{ bos_token }}{% endif %}{{ messages[0].content }}</s>"
+    vocabulary = sentence_piece(SCORES, add_bos_token=adds_bos, add_space_prefix=False)
+    vocabulary["tokenizer.chat_template"] = template
+    with serve_with(vocabulary, tmp_path, "--escape-special-tokens") as server:
+
+        def pieces(content: str, writes_bos: bool = False) -> str:
+            request = {
+                "model": server.model,
+                "messages": [{"role": "user", "content": content}],
+                "chat_template_kwargs": {"writes_bos": writes_bos},
+            }
+            ids = server.http.post("/tokenize", json=request).json()["tokens"]
+            reply = server.http.post("/v1/chat/completions", json=request | {"max_tokens": 1})
+            assert reply.json()["usage"]["prompt_tokens"] == len(ids)
+            return " ".join(vocabulary["tokenizer.ggml.tokens"][id] for id in ids)
+
+        bos = "<s> " if adds_bos else ""
+        assert pieces("a") == f"{bos}a </s>"
+        assert pieces("a", writes_bos=True) == "<s> a </s>"
+        assert pieces("<s>") == f"{bos}<0x3C> <0x73> <0x3E> </s>"
 
 
 def test_sentence_piece_text_comes_back_as_it_went_in(tmp_path):
