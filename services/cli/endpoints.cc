@@ -105,6 +105,7 @@ absl::StatusOr<std::unique_ptr<Endpoints>> Endpoints::Start(
   self->addresses_ = {.http = JoinHostPort(options.host, self->http_->port()),
                       .grpc = JoinHostPort(options.host, self->grpc_->port()),
                       .is_https = http_tls != nullptr};
+  self->gate_ = gate;
   LOG_IF(WARNING, gate->is_open() && !IsLoopback(options.host))
       << "Listening on " << options.host << " with no " << security.key.flag
       << ": anyone who can reach this host can use the model"

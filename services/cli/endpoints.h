@@ -49,6 +49,7 @@ class Endpoints {
       std::vector<std::shared_ptr<grpc::Service>> services, RefusalListener on_refusal = {});
 
   const Addresses& addresses() const { return addresses_; }
+  const Gate& gate() const { return *gate_; }
 
   // Sets /ready and gRPC health together. From any one thread at a time.
   void SetReady(bool ready);
@@ -60,6 +61,7 @@ class Endpoints {
 
   std::atomic<bool> ready_ = false;
   Addresses addresses_;
+  std::shared_ptr<const Gate> gate_;
   std::unique_ptr<HttpServer> http_;
   std::unique_ptr<GrpcServer> grpc_;
 };

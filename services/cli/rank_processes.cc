@@ -1,5 +1,7 @@
 #include "services/cli/rank_processes.h"
 
+#include <unistd.h>
+
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
@@ -10,6 +12,7 @@
 #include <utility>
 
 #include "absl/log/log.h"
+#include "absl/log/log_sink_registry.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -60,7 +63,17 @@ std::shared_ptr<RankGroup> MakeGroup(const EngineOptions& options,
 
 // A collective may be waiting for a rank that has gone, so nothing is destroyed.
 [[noreturn]] void Exit(const absl::Status& status) {
+  absl::FlushLogSinks();
   std::_Exit(status.ok() ? EXIT_SUCCESS : EXIT_FAILURE);
+}
+
+// After a silence, a parent that is awake kills this rank within a heartbeat. One that does not is
+// the frozen one, and would hold its GPU for good.
+void EndFrozenParent(pid_t parent, const absl::Status& cause, double rank_timeout) {
+  absl::SleepFor(absl::Seconds(rank_timeout / 4));
+  LOG(ERROR) << "The tensor-parallel group ends: " << cause.message();
+  absl::FlushLogSinks();
+  if (getppid() == parent) kill(parent, SIGKILL);
 }
 
 // Without the program, and without a token, which a started rank has no use for.
@@ -213,10 +226,14 @@ int CountGpus(const EngineOptions& options) {
 
 bool IsStartedRank() { return LocalRank() > 0 && std::getenv(kModelPathVariable) != nullptr; }
 
-// Its parent reports the group's end for the whole host.
+// Its parent reports the group's end for the whole host, unless it is frozen.
 absl::Status RunStartedRank(EngineOptions options, MainLoop& loop) {
   options.model_folder = std::getenv(kModelPathVariable);
-  const std::shared_ptr<RankGroup> group = MakeGroup(options, Exit);
+  const std::shared_ptr<RankGroup> group = MakeGroup(
+      options, [parent = getppid(), timeout = options.rank_timeout](const absl::Status& status) {
+        if (absl::IsDeadlineExceeded(status)) EndFrozenParent(parent, status, timeout);
+        Exit(status);
+      });
   group->Attach(0, Socket(kLinkDescriptor));
   const absl::Status status = RunFollower(options, *group, loop, absl::OkStatus);
   group->End(status);

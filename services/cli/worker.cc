@@ -20,7 +20,6 @@
 #include "services/cli/rank_processes.h"
 #include "services/grpc/worker_service.h"
 #include "services/metrics/worker_metrics.h"
-#include "services/security/key_set.h"
 #include "worker/engine/engine.h"
 #include "worker/engine/group_options.h"
 
@@ -94,8 +93,7 @@ class WorkerProcess {
     ABSL_ASSIGN_OR_RETURN(options_, ResolveEngineOptions(command_.model));
     options_.host = command_.listen.host;
     if (!is_group) return absl::OkStatus();
-    ABSL_ASSIGN_OR_RETURN(std::vector<std::string> tokens, ReadKeys(command_.listen.security.key));
-    ABSL_ASSIGN_OR_RETURN(ranks_, HostRanks::Start(options_, std::move(tokens)));
+    ABSL_ASSIGN_OR_RETURN(ranks_, HostRanks::Start(options_, endpoints_->gate().keys()));
     return absl::OkStatus();
   }
 

@@ -80,14 +80,15 @@ absl::Status Gate::Check(const Caller& caller, bool is_admin_call) const {
 }
 
 absl::Status Gate::CheckAdminKey(std::string_view key) const {
-  if (admin_keys_->empty() && keys_->empty()) return absl::OkStatus();
+  if (admin_keys_->empty() && is_open()) return absl::OkStatus();
   if (admin_keys_->Contains(key)) return absl::OkStatus();
   const absl::StatusCode code = keys_->Contains(key) ? absl::StatusCode::kPermissionDenied
                                                      : absl::StatusCode::kUnauthenticated;
-  // Left open, they would let anyone stop the workers of a server that asks for a key.
+  // Left open, they would let anyone stop the workers of a server that checks its clients.
   if (admin_keys_->empty()) {
-    return {code, absl::StrCat("admin calls are off, since the server has ", key_flag_, " but no ",
-                               kAdminKeyFlag)};
+    return {code,
+            absl::StrCat("admin calls are off, since the server has ",
+                         keys_->empty() ? "--ssl-ca-certs" : key_flag_, " but no ", kAdminKeyFlag)};
   }
   return {code, KeyError(key, kAdminKeyFlag).message()};
 }

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -35,6 +36,8 @@ class Gate {
 
   // Whether it lets everyone run the model.
   bool is_open() const { return keys_->empty() && !needs_certificate_; }
+
+  std::vector<std::string> keys() const { return keys_->all(); }
 
   // OK, UNAUTHENTICATED, or PERMISSION_DENIED for an API key on an admin call. `path` is decoded
   // and has no query; `method` is "/SERVICE/METHOD".

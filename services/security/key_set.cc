@@ -73,11 +73,6 @@ absl::StatusOr<std::vector<std::string>> ParseKeys(const KeyOptions& options,
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> ReadKeys(const KeyOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadSecretFile(FileOf(options)));
-  return ParseKeys(options, text);
-}
-
 std::string MakeRandomKey() {
   std::string bytes(32, '\0');
   CHECK_EQ(RAND_priv_bytes(reinterpret_cast<unsigned char*>(bytes.data()), bytes.size()), 1);
@@ -112,7 +107,12 @@ bool KeySet::Contains(std::string_view candidate) const {
 
 std::string KeySet::first() const {
   const std::lock_guard lock(mutex_);
-  return first_;
+  return keys_.empty() ? "" : keys_.front();
+}
+
+std::vector<std::string> KeySet::all() const {
+  const std::lock_guard lock(mutex_);
+  return keys_;
 }
 
 KeySet::Digest KeySet::DigestOf(std::string_view key) {
@@ -125,7 +125,7 @@ void KeySet::Replace(const std::vector<std::string>& keys) {
   std::vector<Digest> digests(keys.size());
   std::ranges::transform(keys, digests.begin(), DigestOf);
   const std::lock_guard lock(mutex_);
-  first_ = keys.front();
+  keys_ = keys;
   digests_ = std::move(digests);
 }
 

@@ -14,9 +14,6 @@
 
 namespace baton {
 
-// The flag's keys and then the file's, as they are now. None only if neither is set.
-absl::StatusOr<std::vector<std::string>> ReadKeys(const KeyOptions& options);
-
 // 256 random bits, in hexadecimal.
 std::string MakeRandomKey();
 
@@ -30,6 +27,8 @@ class KeySet {
   bool Contains(std::string_view candidate) const;
   // What a client presents. Empty if the set is.
   std::string first() const;
+  // The flag's keys and then the file's.
+  std::vector<std::string> all() const;
 
  private:
   using Digest = std::array<unsigned char, 32>;
@@ -40,7 +39,7 @@ class KeySet {
   void Replace(const std::vector<std::string>& keys);
 
   mutable std::mutex mutex_;
-  std::string first_;
+  std::vector<std::string> keys_;
   // Digests are compared, since they are all of one length.
   std::vector<Digest> digests_;
   std::unique_ptr<FileWatch> watch_;

@@ -5,6 +5,7 @@
 #include <openssl/ssl.h>
 #include <openssl/x509.h>
 
+#include <algorithm>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -103,6 +104,10 @@ std::shared_ptr<SSL_CTX> NewServerContext() {
   return context;
 }
 
+bool HasExpired(const Certificate& certificate) {
+  return X509_cmp_current_time(X509_get0_notAfter(certificate.get())) < 0;
+}
+
 absl::Status AddIdentity(const SecretFile& chain_file, std::string_view chain_text,
                          const SecretFile& key_file, std::string_view key_text,
                          TlsSnapshot& snapshot) {
@@ -115,9 +120,8 @@ absl::Status AddIdentity(const SecretFile& chain_file, std::string_view chain_te
     return key_file.Error(absl::StrCat("it is not the key of the first certificate in ",
                                        chain_file.flag, " ", chain_file.path));
   }
-  if (X509_cmp_current_time(X509_get0_notAfter(leaf)) < 0) {
-    return chain_file.Error("the certificate has expired");
-  }
+  // Clients may have another path than an intermediate offers, so only this one must be valid.
+  if (HasExpired(chain.front())) return chain_file.Error("the certificate has expired");
 
   SSL_CTX* const context = snapshot.server_context.get();
   bool ok = SSL_CTX_use_certificate(context, leaf) == 1 &&
@@ -133,6 +137,8 @@ absl::Status AddIdentity(const SecretFile& chain_file, std::string_view chain_te
 
 absl::Status AddAuthorities(const SecretFile& file, std::string_view text, TlsSnapshot& snapshot) {
   ABSL_ASSIGN_OR_RETURN(const std::vector<Certificate> authorities, ParseCertificates(file, text));
+  if (std::ranges::all_of(authorities, HasExpired))
+    return file.Error("every authority has expired");
   SSL_CTX* const context = snapshot.server_context.get();
   for (const Certificate& authority : authorities) {
     CHECK(X509_STORE_add_cert(SSL_CTX_get_cert_store(context), authority.get()));

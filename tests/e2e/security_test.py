@@ -205,6 +205,13 @@ def test_admin_calls_are_off_with_an_api_key_alone() -> None:
             assert "no --admin-key" in error_of("status", "--target", router.grpc_target, *flags)
 
 
+def test_admin_calls_are_off_with_client_certificates_alone(pki: Pki) -> None:
+    trust = ("--ssl-ca-certs", pki.authority.certfile)
+    with start(*LONE_ROUTER, *pki.server.flags(), *trust) as router:
+        error = error_of("status", "--target", router.grpc_target, *trust, *pki.client.flags())
+    assert "--ssl-ca-certs but no --admin-key" in error
+
+
 def test_an_admin_key_alone_leaves_inference_open() -> None:
     with start(*LONE_ROUTER, "--admin-key", ADMIN_KEY) as router:
         assert router.http.get("/v1/models").status_code == 200
@@ -215,7 +222,7 @@ def test_an_admin_key_alone_leaves_inference_open() -> None:
 @pytest.fixture(scope="module")
 def mutual(dummy_model: Path, pki: Pki) -> Iterator[Server]:
     flags = (*pki.server.flags(), "--ssl-ca-certs", pki.authority.certfile)
-    with serve(dummy_model, *DUMMY_FLAGS, *flags) as server:
+    with serve(dummy_model, *DUMMY_FLAGS, *flags, "--admin-key", ADMIN_KEY) as server:
         yield server
 
 
@@ -242,7 +249,10 @@ def test_every_method_needs_a_trusted_certificate(mutual: Server, pki: Pki) -> N
     ):
         assert call(anonymous, f"{OPEN_SERVICES[0]}Check") == grpc.StatusCode.OK
         for method in guarded_methods(mutual, has_tls=True):
-            assert call(trusted, method) not in {*REFUSALS, grpc.StatusCode.UNAVAILABLE}
+            assert call(trusted, method, f"Bearer {ADMIN_KEY}") not in {
+                *REFUSALS,
+                grpc.StatusCode.UNAVAILABLE,
+            }
             assert call(anonymous, method) == grpc.StatusCode.UNAUTHENTICATED
             assert call(untrusted, method) == grpc.StatusCode.UNAVAILABLE
             assert call(plaintext, method) == grpc.StatusCode.UNAVAILABLE
@@ -251,7 +261,7 @@ def test_every_method_needs_a_trusted_certificate(mutual: Server, pki: Pki) -> N
 def test_commands_check_the_server_and_show_a_certificate(mutual: Server, pki: Pki) -> None:
     status = ("status", "--target", mutual.grpc_target, "--ssl-ca-certs", pki.authority.certfile)
     assert "client certificate" in error_of(*status)
-    status += pki.client.flags()
+    status += (*pki.client.flags(), "--admin-key", ADMIN_KEY)
     assert "serving" in output_of(*status)
     assert "certificate" in error_of(*status, "--ssl-ca-certs", pki.other_authority.certfile)
     assert "certificate" in error_of(*status, "--ssl-server-name", "another.test")
@@ -349,6 +359,7 @@ def bad_files(pki: Pki) -> Path:
         ("--ssl-certfile @server.crt --ssl-keyfile @locked", "@locked: the key has a password"),
         ("--ssl-certfile @cut --ssl-keyfile @server.key", "@cut: certificate 2 is damaged"),
         ("--ssl-certfile @expired.crt --ssl-keyfile @expired.key", "has expired"),
+        ("--worker-ssl-ca-certs @expired.crt", "@expired.crt: every authority has expired"),
         ("--worker-ssl-ca-certs @blank", "--worker-ssl-ca-certs @blank: it holds no PEM"),
     ],
 )

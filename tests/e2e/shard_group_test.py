@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import time
+import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -114,7 +115,7 @@ def pair(model: Path) -> Iterator[Cluster]:
             1, signal.SIGSTOP, "rank 1 has not answered within the 3 s", id="frozen_follower"
         ),
         pytest.param(0, signal.SIGKILL, None, id="killed_leader"),
-        pytest.param(0, signal.SIGSTOP, "The tensor-parallel group ends", id="frozen_leader"),
+        pytest.param(0, signal.SIGSTOP, "rank 0 has not answered", id="frozen_leader"),
     ],
 )
 def test_streams_outlive_a_fault_of_any_rank(
@@ -134,15 +135,11 @@ def test_streams_outlive_a_fault_of_any_rank(
         worker.wait_for_metric("baton_worker_num_seqs_running", 2)
         ranks.processes[rank].send_signal(fault)
         deadline = SLACK_SECONDS + (TIMEOUT if fault == signal.SIGSTOP else 0)
-        if (rank, fault) == (0, signal.SIGSTOP):
-            # The others leave without it, and it follows once it wakes.
-            ranks.wait_until_gone(deadline, first=1)
-            worker.process.send_signal(signal.SIGCONT)
         ranks.wait_until_gone(deadline)
         for stream in streams:
             stream.wait_for_tokens(4)
 
-    assert worker.process.wait() == (1 if message else -signal.SIGKILL)
+    assert worker.process.wait() == (-signal.SIGKILL if rank == 0 else 1)
     assert message is None or message in worker.log()
     assert pair.failovers() == failovers + 2
     for stream in streams:
@@ -256,8 +253,12 @@ class Hosts:
     """The command lines of a group whose hosts are all this one."""
 
     def __init__(self, model: Path, size: int, nnodes: int, *flags: Argument) -> None:
-        with socket.create_server((LOOPBACK, 0)) as free:
-            self.port = free.getsockname()[1]
+        # Bound but not listening, which keeps the port from anyone who asks for a free one.
+        reserved = socket.socket()
+        weakref.finalize(self, reserved.close)
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind((LOOPBACK, 0))
+        self.port = reserved.getsockname()[1]
         self._model = model
         self._flags = [
             *group(model, size, *flags).flags,

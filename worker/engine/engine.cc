@@ -16,6 +16,7 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/log/log.h"
+#include "absl/log/log_sink_registry.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
@@ -68,6 +69,7 @@ v1::Hello MakeHello(const EngineOptions& options, LoadedModel& model, const Lead
 [[noreturn]] void ExitFailed(RankGroup& group, const absl::Status& cause) {
   group.End(cause);
   LOG(ERROR) << cause.message();
+  absl::FlushLogSinks();
   std::_Exit(EXIT_FAILURE);
 }
 

@@ -98,8 +98,9 @@ absl::Status Loader::Run() {
   ABSL_RETURN_IF_ERROR(Prepare());
   ABSL_RETURN_IF_ERROR(DivideKvHeads());
   ABSL_RETURN_IF_ERROR(Forecast());
-  ABSL_ASSIGN_OR_RETURN(const int num_host_blocks,
-                        CountHostBlocks(options_, model_.block_bytes, HostMemoryBytes()));
+  ABSL_ASSIGN_OR_RETURN(
+      const int num_host_blocks,
+      CountHostBlocks(options_, model_.block_bytes, HostMemoryBytes() * options_.nnodes));
   ABSL_RETURN_IF_ERROR(JoinCollective());
   ABSL_RETURN_IF_ERROR(LoadWeights());
   ABSL_RETURN_IF_ERROR(is_host_ ? SetUpHostCache() : SetUpGpuCache());
