@@ -126,6 +126,9 @@ void AddEngineFlags(FlagSet& flags, EngineOptions& options) {
   flags.AddSwitch(
       "--deterministic", options.deterministic,
       "Give a request the same output in any batch, from any cache and on any like worker");
+  flags.Add("--speculative-config", options.speculative_config,
+            R"(Speculative decoding, as JSON: {"method": "ngram", "num_speculative_tokens": 5}, )"
+            R"(or a draft "model" in place of the method. Default: off)");
   flags.Add("--swap-space", options.swap_space,
             "GiB of host memory per worker that keep evicted KV blocks; 0 is none",
             Real("GiB, from 0 to 65536", [](double gib) { return gib >= 0 && gib <= 65536; }));

@@ -23,6 +23,7 @@
 #include "router/text/chat_template.h"
 #include "services/cli/console.h"
 #include "services/hub/hub.h"
+#include "worker/engine/speculative_config.h"
 
 namespace baton {
 namespace {
@@ -120,8 +121,16 @@ absl::StatusOr<EngineOptions> ResolveEngineOptions(const ModelOptions& options) 
   ABSL_ASSIGN_OR_RETURN(engine.chat_template, ReadChatTemplate(options.chat_template));
   ABSL_RETURN_IF_ERROR(CheckChatTemplate(engine.chat_template));
   ABSL_RETURN_IF_ERROR(RequireDevice(engine));
+  ABSL_ASSIGN_OR_RETURN(const SpeculativeOptions speculative,
+                        ParseSpeculativeConfig(engine.speculative_config));
   const Fetch fetch = engine.load_format == LoadFormat::kDummy ? Fetch::kTextFiles : Fetch::kAll;
   ABSL_ASSIGN_OR_RETURN(engine.model_folder, FetchModel(options.source, fetch));
+  if (!speculative.model.empty() && engine.node_rank == 0) {
+    ModelSource draft = {.model = speculative.model};
+    if (!speculative.revision.empty()) draft.revision = speculative.revision;
+    ABSL_ASSIGN_OR_RETURN(engine.draft_model_folder, FetchModel(draft, fetch),
+                          _.SetPrepend() << "the draft model of --speculative-config: ");
+  }
   return engine;
 }
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "baton/v1/worker.pb.h"
 #include "prometheus/text_serializer.h"
@@ -17,6 +19,23 @@ namespace {
 const char* RoleName(v1::Role role) {
   if (role == v1::ROLE_PREFILL) return "prefill";
   return role == v1::ROLE_DECODE ? "decode" : "both";
+}
+
+void AddSpeculation(const SeriesFactory& make, const EngineStats& stats) {
+  make.Counter("spec_decode_num_drafts_total", "Drafts that steps have checked.")
+      .Increment(stats.drafts);
+  make.Counter("spec_decode_num_draft_tokens_total", "Tokens in those drafts.")
+      .Increment(stats.draft_tokens);
+  std::vector<int64_t> accepted = stats.accepted_by_position;
+  if (accepted.empty()) accepted.push_back(0);
+  make.Counter("spec_decode_num_accepted_tokens_total", "Drafted tokens that were accepted.")
+      .Increment(std::reduce(accepted.begin(), accepted.end()));
+  for (size_t position = 0; position < accepted.size(); ++position) {
+    make.Counter("spec_decode_num_accepted_tokens_per_pos_total",
+                 "Accepted tokens, by their position in the draft.",
+                 {{"position", std::to_string(position)}})
+        .Increment(accepted[position]);
+  }
 }
 
 }  // namespace
@@ -78,6 +97,7 @@ std::string WorkerMetricsText(std::string_view prefix, const v1::Hello& hello,
       .Increment(stats.blocks_spilled);
   make.Counter("kv_blocks_restored_total", "KV blocks brought back from the host tier.")
       .Increment(stats.blocks_restored);
+  AddSpeculation(make, stats);
 
   return prometheus::TextSerializer().Serialize(registry.Collect());
 }

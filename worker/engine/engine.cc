@@ -276,7 +276,10 @@ void StepLoop::UpdateStats() {
             .fetches_failed = handoffs.fetches_failed,
             .fetch_seconds = handoffs.fetch_seconds,
             .blocks_spilled = counters.blocks_spilled,
-            .blocks_restored = counters.blocks_restored};
+            .blocks_restored = counters.blocks_restored,
+            .drafts = counters.drafts,
+            .draft_tokens = counters.draft_tokens,
+            .accepted_by_position = counters.accepted_by_position};
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
@@ -54,6 +55,10 @@ struct EngineStats {
   // To and from the host tier.
   int64_t blocks_spilled = 0;
   int64_t blocks_restored = 0;
+  // Of speculative decoding.
+  int64_t drafts = 0;
+  int64_t draft_tokens = 0;
+  std::vector<int64_t> accepted_by_position;  // In the draft. Empty if speculation is off.
 };
 
 enum class DrainState : uint8_t {

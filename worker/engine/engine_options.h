@@ -70,6 +70,10 @@ struct EngineOptions {
   bool enforce_eager = false;
   // A token's logits have the same bits whatever its batch, its chunking and its source.
   bool deterministic = false;
+  // JSON, as speculative_config.h reads it. Empty is no speculative decoding.
+  std::string speculative_config;
+  // The folder or .gguf file of the draft model that it names.
+  std::filesystem::path draft_model_folder;
   // GiB of pinned host memory that keep blocks evicted from the KV cache; 0 is none.
   double swap_space = 0;
   // Seconds after which a step counts as stuck, which ends the process.

@@ -152,9 +152,12 @@ StepCommand Executor::Pack(const StepPlan& plan) {
   // Cached prefixes go up too: penalties look at the whole sequence.
   for (const StepEntry& entry : plan.entries) {
     if (entry.admitted) step.uploads.push_back({entry.sequence->row, entry.sequence->tokens});
+    if (entry.num_drafted > 0) {
+      step.uploads.push_back({entry.sequence->row, plan.DraftOf(entry), entry.start + 1});
+    }
   }
-  if (ReplaysGraph(step.shape)) {
-    step.shape = StepShape::Decode(graphs_.lower_bound(step.shape.num_seqs)->first);
+  if (!graphs_.empty() && plan.num_tokens == step.shape.num_seqs + std::ssize(plan.drafted)) {
+    step.shape = StepShape::Decode(graphs_.lower_bound(plan.num_tokens)->first);
   }
   void* inputs = NextStaging().inputs.get();
   const PackedStep packed = PackStep(plan, step.shape, limits_.max_model_len, inputs);
@@ -185,7 +188,7 @@ void Executor::CopyTier(CopyDirection direction, std::span<const TierCopy> copie
 }
 
 void Executor::Compute(const StepCommand& step, Staging& staging) {
-  UploadAdmitted(step, staging);
+  UploadTokens(step, staging);
   if (step.inputs.data() != staging.inputs.get()) {
     CHECK_LE(step.inputs.size(), max_input_bytes_);
     std::ranges::copy(step.inputs, static_cast<std::byte*>(staging.inputs.get()));
@@ -209,16 +212,17 @@ void Executor::Compute(const StepCommand& step, Staging& staging) {
                       step.num_samples * sizeof(SampleResult));
 }
 
-void Executor::UploadAdmitted(const StepCommand& step, Staging& staging) {
+void Executor::UploadTokens(const StepCommand& step, Staging& staging) {
   size_t num_staged = 0;
-  for (const auto& [row, tokens] : step.uploads) {
+  for (const auto& [row, tokens, position] : step.uploads) {
     if (num_staged + tokens.size() > max_staged_tokens_) {
       backend_.Synchronize();
       num_staged = 0;
     }
     int32_t* staged = static_cast<int32_t*>(staging.tokens.get()) + num_staged;
     std::ranges::copy(tokens, staged);
-    backend_.CopyToDevice(token_table() + row * limits_.max_model_len, staged, tokens.size_bytes());
+    backend_.CopyToDevice(token_table() + row * limits_.max_model_len + position, staged,
+                          tokens.size_bytes());
     num_staged += tokens.size();
   }
 }

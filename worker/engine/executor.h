@@ -34,10 +34,11 @@ size_t KvBlockBytes(const ModelSpec& spec, DType dtype);
 
 // A step as the device needs it, which is the same for every rank of a group. It owns no data.
 struct StepCommand {
-  // The tokens of a sequence that the step admits.
+  // The tokens of a sequence that the step admits, or a draft.
   struct Upload {
     int row = 0;
     std::span<const int32_t> tokens;
+    int position = 0;
   };
 
   std::span<const TierCopy> spills;
@@ -70,7 +71,8 @@ class Executor {
   // One block of cache is enough.
   void WarmUpPrefill();
   void WarmUpDecode();
-  // From now on, a step in which every sequence has one token replays a graph. After WarmUpDecode.
+  // From now on, a step in which every sequence has one token, and perhaps a draft, replays a
+  // graph. After WarmUpDecode.
   void CaptureGraphs();
 
   // Prepares a step that has just been planned, which must be launched next.
@@ -79,7 +81,7 @@ class Executor {
   void Launch(const StepCommand& step);
   // The end of the oldest step in flight.
   Event& oldest_step() { return *staging_[num_finished_ % kMaxStepsInFlight].done; }
-  // Once that has been waited for: a result for each of the step's entries that samples, valid
+  // Once that has been waited for: a result for each sample of the step's entries, valid
   // until the next Launch.
   std::span<const SampleResult> Finish();
 
@@ -90,7 +92,7 @@ class Executor {
  private:
   // The host's side of one step in flight.
   struct Staging {
-    Buffer tokens;  // Of the sequences that the step admits.
+    Buffer tokens;  // Of the uploads.
     Buffer inputs;
     Buffer results;
     int num_results = 0;
@@ -111,7 +113,7 @@ class Executor {
     return !graphs_.empty() && shape.num_decode_seqs == shape.num_seqs;
   }
   void Compute(const StepCommand& step, Staging& staging);
-  void UploadAdmitted(const StepCommand& step, Staging& staging);
+  void UploadTokens(const StepCommand& step, Staging& staging);
   Matrix Forward(const StepShape& shape);
   void RunDummyStep(int num_seqs, int tokens_per_seq);
   int32_t* token_table() const { return static_cast<int32_t*>(token_table_.get()); }

@@ -77,6 +77,8 @@ absl::StatusOr<std::map<std::string, std::string>> GroupTerms(const EngineOption
       {"--max-num-batched-tokens", Describe(options.max_num_batched_tokens)},
       {"--enforce-eager", Describe(options.enforce_eager)},
       {"--deterministic", Describe(options.deterministic)},
+      {"--speculative-config",
+       options.speculative_config.empty() ? "unset" : options.speculative_config},
       {"--swap-space", absl::StrCat(options.swap_space)},
       {"--handoff-buffer-mb", Describe(options.handoff_buffer_mb)},
       {"--rank-timeout", absl::StrCat(options.rank_timeout)},

@@ -56,9 +56,10 @@ FetchOrder ReadFetch(LeaseId lease, const ranks::Fetch& message) {
 void WriteStep(const StepCommand& step, ranks::Step& message) {
   WriteCopies(step.spills, *message.mutable_spills());
   WriteCopies(step.restores, *message.mutable_restores());
-  for (const auto& [row, tokens] : step.uploads) {
+  for (const auto& [row, tokens, position] : step.uploads) {
     ranks::Step::Upload& upload = *message.add_uploads();
     upload.set_row(row);
+    upload.set_position(position);
     upload.mutable_tokens()->Assign(tokens.begin(), tokens.end());
   }
   message.set_num_tokens(step.shape.num_tokens);
@@ -83,7 +84,7 @@ ReceivedStep::ReceivedStep(const ranks::Step& message)
                .inputs = std::as_bytes(std::span(message.inputs())),
                .biases_offset = message.biases_offset()} {
   for (const ranks::Step::Upload& upload : message.uploads()) {
-    command_.uploads.push_back({upload.row(), upload.tokens()});
+    command_.uploads.push_back({upload.row(), upload.tokens(), upload.position()});
   }
 }
 

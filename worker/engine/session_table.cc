@@ -111,10 +111,13 @@ void SessionTable::OnPlanned(const StepPlan& plan, Time now) {
 void SessionTable::OnCommitted(std::span<const TokenOutput> outputs,
                                std::span<const SampleResult> results) {
   handoffs_.StartReady();
+  std::optional<SequenceId> previous;
   for (const TokenOutput& token : outputs) {
     Route& route = routes_.at(token.id);
     const SampleResult& result = results[token.sample_index];
-    v1::SequenceOutput& output = *route.session->report.add_outputs();
+    auto& reported = *route.session->report.mutable_outputs();
+    if (std::exchange(previous, token.id) != token.id) reported.Add();
+    v1::SequenceOutput& output = *reported.rbegin();
     output.set_sequence_id(route.router_id);
     output.add_token_ids(result.token);
     if (route.num_logprobs >= 0) AddLogprobs(result, route.num_logprobs, output);

@@ -22,15 +22,24 @@
 #include "worker/checkpoint/model_card.h"
 #include "worker/engine/kv_identity.h"
 #include "worker/engine/memory_plan.h"
+#include "worker/engine/model_drafter.h"
 #include "worker/engine/option_checks.h"
+#include "worker/engine/speculative_config.h"
 #include "worker/engine/step_watch.h"
 #include "worker/group/rank_group.h"
 #include "worker/model/model_spec.h"
 #include "worker/model/shard.h"
 #include "worker/model/weights.h"
+#include "worker/scheduler/ngram_drafter.h"
 
 namespace baton {
 namespace {
+
+// The rows of logits that a step with drafts may have, however few --max-num-seqs allows.
+constexpr int kMinSpeculativeRows = 64;
+// See SpeculationConfig. A GPU's arithmetic would allow more, but each row also reads its KV.
+constexpr double kCpuTokensPerWeightRead = 8;
+constexpr double kGpuTokensPerWeightRead = 64;
 
 // Times the phases of start-up, for the log.
 class PhaseTimer {
@@ -67,6 +76,8 @@ class Loader {
 
  private:
   absl::Status Prepare();
+  absl::Status LoadDrafter();
+  SpeculationConfig ConfigureSpeculation() const;
   absl::Status DivideKvHeads();
   absl::Status Forecast();
   absl::Status JoinCollective();
@@ -89,6 +100,9 @@ class Loader {
   ModelSpec local_spec_;
   DType dtype_ = DType::kBF16;
   std::unique_ptr<Checkpoint> checkpoint_;
+  SpeculativeOptions speculative_;
+  size_t draft_weight_bytes_ = 0;
+  int max_num_seqs_ = 0;  // Those of limits_ have room for drafted tokens too.
   DecoderLimits limits_;
   MemorySituation situation_;
   MemoryPlan plan_;
@@ -96,6 +110,7 @@ class Loader {
 
 absl::Status Loader::Run() {
   ABSL_RETURN_IF_ERROR(Prepare());
+  ABSL_RETURN_IF_ERROR(LoadDrafter());
   ABSL_RETURN_IF_ERROR(DivideKvHeads());
   ABSL_RETURN_IF_ERROR(Forecast());
   ABSL_ASSIGN_OR_RETURN(
@@ -112,10 +127,11 @@ absl::Status Loader::Run() {
 
   model_.card.set_max_model_len(plan_.max_model_len);
   model_.scheduler_config = {.num_blocks = plan_.num_blocks,
-                             .max_num_seqs = limits_.max_num_seqs,
+                             .max_num_seqs = max_num_seqs_,
                              .max_num_batched_tokens = limits_.max_num_tokens,
                              .enable_prefix_caching = options_.enable_prefix_caching,
-                             .num_host_blocks = num_host_blocks};
+                             .num_host_blocks = num_host_blocks,
+                             .speculation = ConfigureSpeculation()};
   LogReady();
   return absl::OkStatus();
 }
@@ -131,6 +147,11 @@ absl::Status Loader::Prepare() {
   ABSL_ASSIGN_OR_RETURN(shard_, PlanShard(spec_, group_.rank(), group_.size()));
   local_spec_ = LocalSpec(spec_, shard_);
   ABSL_ASSIGN_OR_RETURN(limits_, ChooseLimits(options_, spec_, is_host_));
+  ABSL_ASSIGN_OR_RETURN(speculative_, ParseSpeculativeConfig(options_.speculative_config));
+  max_num_seqs_ = limits_.max_num_seqs;
+  const int wanted_rows = max_num_seqs_ * (1 + speculative_.num_speculative_tokens);
+  limits_.max_num_seqs =
+      std::max(max_num_seqs_, std::min({wanted_rows, kMinSpeculativeRows, limits_.max_num_tokens}));
   ABSL_ASSIGN_OR_RETURN(dtype_, ChooseDType(options_, spec_, is_host_));
   if (group_.rank() == 0) {
     const ModelCardOverrides overrides = {.name = ServedName(options_),
@@ -152,6 +173,38 @@ absl::Status Loader::Prepare() {
   return absl::OkStatus();
 }
 
+// Before any memory is measured, so that the KV cache gets only what a draft model leaves.
+absl::Status Loader::LoadDrafter() {
+  if (speculative_.num_speculative_tokens == 0 || group_.rank() > 0) return absl::OkStatus();
+  if (speculative_.model.empty()) {
+    model_.drafter = std::make_unique<NgramDrafter>(speculative_.prompt_lookup_min,
+                                                    speculative_.prompt_lookup_max);
+    return absl::OkStatus();
+  }
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<ModelDrafter> drafter,
+                        ModelDrafter::Load(options_, spec_.vocab_size, limits_),
+                        _.SetPrepend() << "the draft model of --speculative-config: ");
+  draft_weight_bytes_ = drafter->weight_bytes();
+  model_.drafter = std::move(drafter);
+  timer_.End("draft model");
+  return absl::OkStatus();
+}
+
+SpeculationConfig Loader::ConfigureSpeculation() const {
+  if (model_.drafter == nullptr) return {};
+  const SpeculationConfig config = {
+      .drafter = model_.drafter.get(),
+      .max_draft_tokens = speculative_.num_speculative_tokens,
+      .max_num_rows = limits_.max_num_seqs,
+      .max_batch_size = speculative_.disable_by_batch_size.value_or(max_num_seqs_),
+      .tokens_per_weight_read = is_host_ ? kCpuTokensPerWeightRead : kGpuTokensPerWeightRead,
+      .draft_cost = static_cast<double>(draft_weight_bytes_) /
+                    static_cast<double>(model_.decoder->weight_bytes())};
+  LOG_IF(WARNING, config.BreakEven(1) > DraftRecord::kInitialChance)
+      << "The draft model of --speculative-config is too large to pay, and will not be used";
+  return config;
+}
+
 absl::Status Loader::DivideKvHeads() {
   for (int rank = 0; rank < group_.size(); ++rank) {
     ABSL_ASSIGN_OR_RETURN(const Shard shard, PlanShard(spec_, rank, group_.size()));
@@ -166,7 +219,7 @@ absl::Status Loader::DivideKvHeads() {
 absl::Status Loader::Forecast() {
   situation_ = {.is_host = is_host_,
                 .block_bytes = KvBlockBytes(local_spec_, backend_.kv_dtype()),
-                .max_num_seqs = limits_.max_num_seqs,
+                .max_num_seqs = max_num_seqs_,
                 .max_model_len = limits_.max_model_len};
   const std::optional<DType> plain_dtype = is_host_ ? std::nullopt : std::optional(dtype_);
   ABSL_ASSIGN_OR_RETURN(const size_t weight_bytes,
@@ -285,7 +338,7 @@ void Loader::LogReady() const {
             << NameOf(backend_.activation_dtype()) << ": " << timer_.summary();
   LOG(INFO) << rank << "Weights take " << FormatBytes(model_.decoder->weight_bytes())
             << ", the KV cache " << FormatBytes(plan_.num_blocks * situation_.block_bytes)
-            << " for " << plan_.num_blocks * kBlockSize << " tokens; up to " << limits_.max_num_seqs
+            << " for " << plan_.num_blocks * kBlockSize << " tokens; up to " << max_num_seqs_
             << " sequences of " << plan_.max_model_len << " tokens, " << limits_.max_num_tokens
             << " tokens a step";
   if (group_.rank() > 0) return;

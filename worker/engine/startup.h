@@ -14,6 +14,7 @@
 #include "worker/engine/engine_options.h"
 #include "worker/engine/executor.h"
 #include "worker/model/decoder.h"
+#include "worker/scheduler/drafter.h"
 #include "worker/scheduler/scheduler.h"
 #include "worker/transfer/handoff.h"
 
@@ -30,9 +31,10 @@ struct LoadedModel {
   // Device memory through which hand-offs pass; null if they are off.
   Buffer staging;
   size_t staging_bytes = 0;
-  v1::ModelCard card;  // Only rank 0 reads it.
+  v1::ModelCard card;                // Only rank 0 reads it.
+  std::unique_ptr<Drafter> drafter;  // Only rank 0 has one, and only if it speculates.
 
-  // These are the same on every rank.
+  // These are the same on every rank, but for the speculation in the config.
   v1::KvIdentity identity;
   SchedulerConfig scheduler_config;
   std::vector<HeadRange> kv_heads;  // By rank.

@@ -23,6 +23,9 @@ int PackBatch(const StepPlan& plan, const StepShape& shape, int row_length, void
   auto* logit_rows = ArrayAt<int32_t>(buffer, layout.logit_rows);
   auto* block_tables = ArrayAt<int32_t>(buffer, layout.block_tables);
 
+  // A layer stores all of a step's KV before it attends. So each drafted token can pass for a
+  // sequence that decodes, on the blocks of its own, and the graphs for decoding serve as they are.
+  const bool splits_drafts = shape.num_decode_seqs == shape.num_seqs;
   int seq = 0;
   int token = 0;
   int num_logit_rows = 0;
@@ -30,20 +33,24 @@ int PackBatch(const StepPlan& plan, const StepShape& shape, int row_length, void
   for (const StepEntry& entry : plan.entries) {
     const Sequence& sequence = *entry.sequence;
     const int seq_len = entry.start + entry.num_tokens;
-    query_starts[seq] = token;
-    seq_lens[seq] = seq_len;
-    block_table_starts[seq] = num_blocks;
+    const int num_parts = splits_drafts ? entry.num_tokens : 1;
+    for (int part = 0; part < num_parts; ++part, ++seq) {
+      query_starts[seq] = token + part;
+      seq_lens[seq] = seq_len - (num_parts - 1 - part);
+      block_table_starts[seq] = num_blocks;
+    }
     for (int position = entry.start; position < seq_len; ++position, ++token) {
       const BlockId block = sequence.block_table[position / kBlockSize];
       token_indices[token] = sequence.row * row_length + position;
       positions[token] = position;
       slots[token] = block * kBlockSize + position % kBlockSize;
     }
-    if (entry.samples) logit_rows[num_logit_rows++] = token - 1;
+    for (int row = token - entry.num_samples(); row < token; ++row) {
+      logit_rows[num_logit_rows++] = row;
+    }
     const int table_length = CeilDiv(seq_len, kBlockSize);
     std::copy_n(sequence.block_table.begin(), table_length, block_tables + num_blocks);
     num_blocks += table_length;
-    ++seq;
   }
 
   for (; seq < shape.num_seqs; ++seq, ++token) {
@@ -68,12 +75,18 @@ int PackSampling(const StepPlan& plan, int row_length, SampleParams* params, Log
     SampleParams& row = *params++;
     row = sequence.sampling;
     row.token_start = sequence.row * row_length;
-    row.position = entry.start + entry.num_tokens;
+    row.position = entry.start + entry.num_tokens - entry.num_drafted;
     row.num_prompt_tokens = sequence.num_prompt_tokens;
     row.bias_start = num_biases;
     row.num_biases = static_cast<int>(sequence.biases.size());
     std::ranges::copy(sequence.biases, biases + num_biases);
     num_biases += row.num_biases;
+    // A draw replaces the drafted token at its position, which later rows read for their penalties.
+    // Whichever they see is the same token, or else their own draws are dropped.
+    for (int offset = 1; offset <= entry.num_drafted; ++offset, ++params) {
+      *params = row;
+      params->position += offset;
+    }
   }
   return num_biases;
 }

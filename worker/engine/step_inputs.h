@@ -54,8 +54,8 @@ struct PackedStep {
 };
 
 // Writes a step that has just been planned into host memory. `shape` is the plan's own or, if all
-// its entries have one token, a Decode at least as large. Row r of the token table starts at
-// r * row_length.
+// its entries have one token besides their drafts, a Decode of at least as many tokens. Row r of
+// the token table starts at r * row_length.
 PackedStep PackStep(const StepPlan& plan, const StepShape& shape, int row_length, void* buffer);
 
 // The batch inside a packed buffer, or inside a copy of it.

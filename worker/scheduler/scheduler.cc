@@ -39,6 +39,7 @@ Scheduler::Scheduler(const SchedulerConfig& config)
              /*record_changes=*/config.enable_prefix_caching),
       free_rows_(config.max_num_seqs) {
   std::iota(free_rows_.rbegin(), free_rows_.rend(), 0);
+  counters_.accepted_by_position.resize(config.speculation.max_draft_tokens);
 }
 
 SequenceId Scheduler::Submit(SequenceRequest request, std::optional<HoldId> lease) {
@@ -75,10 +76,12 @@ void Scheduler::Cancel(SequenceId id) {
 }
 
 const StepPlan* Scheduler::Plan() {
+  if (!in_flight_.empty() && !in_flight_.back().drafted.empty()) return nullptr;
   StepPlan plan;
   plan.entries.reserve(running_.size());
   PlanEntries(plan);
   if (plan.entries.empty() && !cache_.has_copies()) return nullptr;
+  if (config_.speculation.drafter != nullptr) AddDrafts(plan);
   // The leading entries of one token get the decode kernels.
   const auto is_single = [](const StepEntry& entry) { return entry.num_tokens == 1; };
   if (!std::ranges::is_partitioned(plan.entries, is_single)) {
@@ -145,7 +148,7 @@ void Scheduler::AddEntry(Sequence& sequence, bool admitted, int budget, StepPlan
 // Gives a running sequence room for all its tokens, at the cost of those behind it. If that fails
 // it sits this step out: blocks are about to come back, or it is itself the last.
 bool Scheduler::Grow(Sequence& sequence) {
-  if (std::ssize(sequence.block_table) == BlocksFor(sequence.length())) return true;
+  if (std::ssize(sequence.block_table) >= BlocksFor(sequence.length())) return true;
   while (cache_.num_free() == 0) {
     if (num_draining_ > 0) return false;
     if (DropLastInheritance(sequence.rank())) continue;
@@ -288,7 +291,16 @@ std::vector<TokenOutput> Scheduler::Commit(std::span<const int32_t> tokens) {
   for (const StepEntry& entry : plan.entries) {
     Sequence& sequence = *entry.sequence;
     const Rank rank = sequence.rank();
+    const int next_sample_index = sample_index + entry.num_samples();
     if (entry.samples && !ended_.contains(rank)) {
+      if (entry.num_drafted > 0) {
+        const int num_accepted =
+            JudgeDraft(sequence, plan.DraftOf(entry), tokens.subspan(sample_index));
+        for (const int end = sample_index + num_accepted; sample_index < end; ++sample_index) {
+          sequence.tokens.push_back(tokens[sample_index]);
+          outputs.push_back({.id = rank.id, .sample_index = sample_index});
+        }
+      }
       --sequence.num_unseen_tokens;
       sequence.tokens.push_back(tokens[sample_index]);
       PublishFullBlocks(sequence);
@@ -296,7 +308,7 @@ std::vector<TokenOutput> Scheduler::Commit(std::span<const int32_t> tokens) {
       outputs.push_back({.id = rank.id, .sample_index = sample_index, .finish = finish});
       if (finish != Finish::kNone) Cancel(rank.id);
     }
-    sample_index += entry.samples;
+    sample_index = next_sample_index;
     if (--sequence.num_steps_in_flight == 0 && !running_.contains(rank)) {
       --num_draining_;
       num_draining_blocks_ -= static_cast<int>(sequence.block_table.size());

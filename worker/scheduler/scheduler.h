@@ -3,7 +3,8 @@
 // There are no prefill and decode phases: a step spends one token budget on the sequences in order
 // of rank, which is by priority and then by age. Memory goes by rank too: the last is preempted
 // first. Steps may be planned before earlier ones are committed. Every planned step must run, in
-// order: later steps read its KV.
+// order: later steps read its KV. Only a step with drafts must be committed before the next is
+// planned, since nobody knows how many tokens it adds.
 //
 // Pure: no clock, thread or I/O. Not thread-safe.
 #pragma once
@@ -29,6 +30,7 @@ struct SchedulerConfig {
   // If off, a sequence reuses only the blocks that it had before preemption or was handed.
   bool enable_prefix_caching = true;
   int num_host_blocks = 0;
+  SpeculationConfig speculation;
 };
 
 // Totals since the start.
@@ -45,6 +47,9 @@ struct SchedulerCounters {
   int64_t steps = 0;
   int64_t blocks_spilled = 0;
   int64_t blocks_restored = 0;
+  int64_t drafts = 0;
+  int64_t draft_tokens = 0;
+  std::vector<int64_t> accepted_by_position;  // In the draft.
 };
 
 using HoldId = uint64_t;
@@ -78,7 +83,7 @@ class Scheduler {
   // can run before the next call that changes the scheduler; with no step in flight, that means
   // that there are no sequences, or that holds have the blocks which the first one needs.
   const StepPlan* Plan();
-  // Ends the oldest step in flight. `tokens` has one token for each of its entries that samples.
+  // Ends the oldest step in flight. `tokens` has one token for each sample of its entries.
   std::vector<TokenOutput> Commit(std::span<const int32_t> tokens);
 
   // Holds. Each takes fewer blocks rather than those that sequences are about to need, and must be
@@ -123,6 +128,10 @@ class Scheduler {
 
   void PlanEntries(StepPlan& plan);
   void AddEntry(Sequence& sequence, bool admitted, int budget, StepPlan& plan);
+  void AddDrafts(StepPlan& plan);
+  void AddDraft(StepEntry& entry, std::span<const int32_t> tokens, StepPlan& plan);
+  int JudgeDraft(Sequence& sequence, std::span<const int32_t> draft,
+                 std::span<const int32_t> draws);
   bool Grow(Sequence& sequence);
   bool Admit(Sequence& sequence);
   bool MakeRoom(Sequence& sequence);

@@ -62,7 +62,9 @@ void Scheduler::CheckSequence(const Sequence& sequence) const {
   CHECK_LE(sequence.length(), sequence.max_length);
   CHECK_LT(sequence.num_planned_tokens, sequence.length());
   CHECK_LE(CeilDiv(sequence.num_planned_tokens, kBlockSize), std::ssize(sequence.block_table));
-  CHECK_LE(std::ssize(sequence.block_table), CeilDiv(sequence.length(), kBlockSize));
+  const int reach =
+      std::min(sequence.length() + config_.speculation.max_draft_tokens, sequence.max_length);
+  CHECK_LE(std::ssize(sequence.block_table), CeilDiv(reach, kBlockSize));
   CHECK_LE(sequence.num_published_blocks * kBlockSize, sequence.num_planned_tokens);
   CHECK_GE(sequence.num_prefill_tokens, 0);
   CHECK_EQ(sequence.row == kNoRow, sequence.block_table.empty());

@@ -3,12 +3,14 @@
 
 #include <compare>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "kernels/ops.h"
 #include "proto/block_hash.h"
 #include "worker/scheduler/block_cache.h"
+#include "worker/scheduler/speculation.h"
 
 namespace baton {
 
@@ -56,16 +58,19 @@ struct Sequence : SequenceRequest {
   std::vector<BlockId> inherited_blocks;
   // How many blocks it was handed, or has computed. It may reuse them without prefix caching.
   int num_own_blocks = 0;
+  DraftRecord draft_record;
 
   // The rest is set at admission, and given up on preemption or at the end.
   int row = kNoRow;  // In the device's token table.
   std::vector<BlockId> block_table;
-  // Tokens whose KV is stored, or will be once the steps in flight have run.
+  // Tokens whose KV is stored, or will be once the steps in flight have run. Drafted ones
+  // count only when they have been accepted.
   int num_planned_tokens = 0;
   int num_published_blocks = 0;
 
   Rank rank() const { return {priority, id}; }
   int length() const { return static_cast<int>(tokens.size()) + num_unseen_tokens; }
+  double draft_chance() const { return draft_record.Chance(static_cast<int>(tokens.size())); }
 };
 
 // One sequence's share of a step: the tokens at positions [start, start + num_tokens).
@@ -77,6 +82,12 @@ struct StepEntry {
   bool admitted = false;
   // The entry reaches the end of the sequence, so the step appends a token.
   bool samples = false;
+  // Its last tokens are guesses, from this place in StepPlan::drafted. Each adds a sample.
+  int num_drafted = 0;
+  int first_drafted = 0;
+
+  // They are of its last tokens.
+  int num_samples() const { return samples ? 1 + num_drafted : 0; }
 };
 
 struct StepPlan {
@@ -87,11 +98,16 @@ struct StepPlan {
   int num_tokens = 0;
   int num_prefill_tokens = 0;
   int num_samples = 0;
+  std::vector<int32_t> drafted;
+
+  std::span<const int32_t> DraftOf(const StepEntry& entry) const {
+    return std::span(drafted).subspan(entry.first_drafted, entry.num_drafted);
+  }
 };
 
 enum class Finish : uint8_t { kNone, kStop, kLength };
 
-// A token that a committed step added to a sequence.
+// A token that a committed step added to a sequence. Those of one sequence are adjacent.
 struct TokenOutput {
   SequenceId id = 0;
   // Which of the step's samples it is.
