@@ -231,7 +231,6 @@ void SampleRow(const SampleArgs& args, int row) {
   const bool greedy = params.temperature == 0 || maximum == -kInfinity;
   result.token = greedy ? FirstTokenAt(logits, maximum) : Draw(logits, maximum, params);
   result.logprob = log_softmax(given[result.token]);
-  args.token_table[params.token_start + params.position] = result.token;
 }
 
 }  // namespace
@@ -249,6 +248,11 @@ HWY_EXPORT(SampleRow);
 void Sample(const SampleArgs& args, ThreadPool& pool) {
   pool.ParallelFor(args.logits.rows,
                    [&](int row, int /*thread*/) { HWY_DYNAMIC_DISPATCH(SampleRow)(args, row); });
+  // Afterwards, since the rows of a draft are of one sequence, and read each other's positions.
+  for (int row = 0; row < args.logits.rows; ++row) {
+    const SampleParams& params = args.params[row];
+    args.token_table[params.token_start + params.position] = args.results[row].token;
+  }
 }
 
 }  // namespace baton::cpu

@@ -126,8 +126,7 @@ absl::StatusOr<EngineOptions> ResolveEngineOptions(const ModelOptions& options) 
   const Fetch fetch = engine.load_format == LoadFormat::kDummy ? Fetch::kTextFiles : Fetch::kAll;
   ABSL_ASSIGN_OR_RETURN(engine.model_folder, FetchModel(options.source, fetch));
   if (!speculative.model.empty() && engine.node_rank == 0) {
-    ModelSource draft = {.model = speculative.model};
-    if (!speculative.revision.empty()) draft.revision = speculative.revision;
+    const ModelSource draft = {.model = speculative.model, .revision = speculative.revision};
     ABSL_ASSIGN_OR_RETURN(engine.draft_model_folder, FetchModel(draft, fetch),
                           _.SetPrepend() << "the draft model of --speculative-config: ");
   }

@@ -249,7 +249,7 @@ void StepLoop::AnnounceDrain(DrainState since) {
 
 void StepLoop::UpdateStats() {
   if (const auto now = Clock::now(); now >= next_memory_read_) {
-    device_memory_bytes_ = model_.backend->memory().used_bytes;
+    device_memory_bytes_ = model_.memory().used_bytes;
     next_memory_read_ = now + kMemoryReadPeriod;
   }
   const SchedulerCounters& counters = scheduler_.counters();

@@ -30,6 +30,9 @@ class ModelDrafter final : public Drafter {
   void Propose(std::span<Draft> drafts) override;
 
   size_t weight_bytes() const { return model_.decoder->weight_bytes(); }
+  size_t gpu_bytes() const {
+    return model_.backend->device().is_host ? 0 : model_.memory().used_bytes;
+  }
 
  private:
   explicit ModelDrafter(LoadedModel model);

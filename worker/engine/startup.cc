@@ -185,6 +185,7 @@ absl::Status Loader::LoadDrafter() {
                         ModelDrafter::Load(options_, spec_.vocab_size, limits_),
                         _.SetPrepend() << "the draft model of --speculative-config: ");
   draft_weight_bytes_ = drafter->weight_bytes();
+  model_.draft_gpu_bytes = drafter->gpu_bytes();
   model_.drafter = std::move(drafter);
   timer_.End("draft model");
   return absl::OkStatus();
@@ -231,7 +232,7 @@ absl::Status Loader::Forecast() {
 }
 
 absl::Status Loader::AgreeOnMemory(size_t pending_bytes) {
-  situation_.memory = backend_.memory();
+  situation_.memory = model_.memory();
   situation_.pending_bytes = pending_bytes;
   if (is_host_ || options_.share_gpu) situation_.memory.free_bytes /= options_.ranks_per_host();
   ABSL_ASSIGN_OR_RETURN(const MemoryPlan own, PlanMemory(options_, situation_));
@@ -313,7 +314,7 @@ absl::Status Loader::SetUpGpuCache() {
   }
 
   // The driver does not say which of the ranks on one GPU holds what.
-  const MemoryInfo memory = backend_.memory();
+  const MemoryInfo memory = model_.memory();
   const size_t limit = GpuMemoryLimit(options_, memory);
   if (memory.used_bytes <= limit || (options_.share_gpu && group_.size() > 1)) {
     return absl::OkStatus();
@@ -352,6 +353,14 @@ void Loader::LogReady() const {
 }
 
 }  // namespace
+
+// Each back end counts the runtime's memory, which is there only once.
+MemoryInfo LoadedModel::memory() const {
+  MemoryInfo info = backend->memory();
+  if (draft_gpu_bytes == 0) return info;
+  info.used_bytes = std::min(info.used_bytes + draft_gpu_bytes, info.total_bytes - info.free_bytes);
+  return info;
+}
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const EngineOptions& options) {
   ABSL_RETURN_IF_ERROR(CheckThreads(options));

@@ -33,12 +33,16 @@ struct LoadedModel {
   size_t staging_bytes = 0;
   v1::ModelCard card;                // Only rank 0 reads it.
   std::unique_ptr<Drafter> drafter;  // Only rank 0 has one, and only if it speculates.
+  size_t draft_gpu_bytes = 0;        // What the back end of a draft model holds.
 
   // These are the same on every rank, but for the speculation in the config.
   v1::KvIdentity identity;
   SchedulerConfig scheduler_config;
   std::vector<HeadRange> kv_heads;  // By rank.
   size_t block_bytes = 0;           // Over all layers and ranks.
+
+  // That of the back end, with a draft model counted as used.
+  MemoryInfo memory() const;
 };
 
 // The back end that the options ask for.
