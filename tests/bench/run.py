@@ -15,9 +15,9 @@ from typing import Any
 
 import psutil
 
-from tests.bench import cluster
+from tests.bench import cluster, speculation
 from tests.bench.shapes import CPU_SHAPE, GPU_SHAPE
-from tests.support.server import REPOSITORY, Server, baton_binary, serve
+from tests.support.server import CHAT_MODEL, REPOSITORY, Server, baton_binary, find_model, serve
 
 GPU_MEMORY_UTILIZATION = 0.9
 GPU_FLAGS = ("--device", "cuda", "--gpu-memory-utilization", GPU_MEMORY_UTILIZATION)
@@ -213,7 +213,7 @@ def run_cpu(cache: Path) -> None:
 
 def main() -> None:
     on_gpu = ["kernels", "serve", "load", "quantized", "fp8", "deterministic", "handoff"]
-    anywhere = ["placement", "routing", "cpu"]
+    anywhere = ["placement", "routing", "cpu", "speculation"]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument(
         "sections",
@@ -251,6 +251,8 @@ def main() -> None:
             cluster.run_routing(workload)
     if "cpu" in sections:
         run_cpu(arguments.checkpoints)
+    if "speculation" in sections:
+        speculation.compare(find_model(CHAT_MODEL), flags=("--device", "auto"))
     if "gguf" in sections:
         print(output_of(sys.executable, "-m", "tests.bench.llama_cpp_peer"), end="")
     if "handoff" in sections:

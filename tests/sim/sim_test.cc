@@ -32,6 +32,7 @@ constexpr std::array kExpectedEvents = {
     "blocks restored",
     "blocks transferred",
     "chunks dropped",
+    "drafts",
     "finished after a failover, n = 1",
     "finished after a failover, n > 1",
     "hand-off: drain failed",

@@ -53,13 +53,18 @@ def small_worker(model: Path, *flags: Argument, kv_cache_tokens: int = 32768) ->
 
 
 def write_random_model(
-    folder: Path, seed: int, heads: int = 2, kv_heads: int = 2, num_layers: int | None = None
+    folder: Path,
+    seed: int,
+    heads: int = 2,
+    kv_heads: int = 2,
+    num_layers: int | None = None,
+    hidden_size: int = 128,
 ) -> Path:
     """A tiny Llama checkpoint, which computes prompts at once but decodes slowly enough to catch.
 
     On the CPU its large vocabulary sets the pace, and on a GPU its depth.
     """
-    vocab_size, hidden_size, head_dim = 1 << 16, 128, 64
+    vocab_size, head_dim = 1 << 16, 64
     num_layers = num_layers or (2 if device() == "cpu" else 32)
     write_dummy_model(
         folder,

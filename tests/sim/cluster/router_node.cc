@@ -180,17 +180,20 @@ bool RouterNode::Deliver(const Progress& progress) {
 
   const ChoiceSpec& choice = client.spec->choices[progress.choice];
   int& num_delivered = client.num_delivered[progress.choice];
+  const bool reaches_end =
+      num_delivered + progress.output->token_ids_size() == std::ssize(choice.output);
   for (const int32_t token : progress.output->token_ids()) {
     world_.Require(
         num_delivered < std::ssize(choice.output) && token == choice.output[num_delivered],
         "wrong token ", num_delivered, " in choice ", progress.choice, " of request ", id);
     ++num_delivered;
     world_.Count("tokens delivered");
+    if (num_delivered == choice.stop_after) break;
   }
   const bool complete = num_delivered == std::ssize(choice.output);
   const bool stopped = num_delivered == choice.stop_after;
   world_.Require(progress.output->finish_reason() ==
-                     (complete ? choice.finish_reason : v1::FINISH_REASON_UNSPECIFIED),
+                     (reaches_end ? choice.finish_reason : v1::FINISH_REASON_UNSPECIFIED),
                  "wrong finish reason for request ", id);
 
   if (complete || stopped) client.num_delivered.erase(progress.choice);

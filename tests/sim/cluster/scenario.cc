@@ -49,6 +49,10 @@ std::vector<WorkerSpec> DrawWorkers(Random& random) {
               .handoff_timeout = handoff_timeout,
               .step_time = random.Skewed(500us, 20ms),
               .copy_time = copy_time};
+    if (!random.OneIn(3)) continue;
+    worker.scheduler.speculation = {.max_draft_tokens = random.Skewed(1, 20),
+                                    .max_num_rows = random.Between(2, 40),
+                                    .tokens_per_weight_read = 64};
   }
   return workers;
 }

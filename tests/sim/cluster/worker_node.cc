@@ -52,7 +52,7 @@ WorkerNode::WorkerNode(World& world, Host host, const std::string& worker_id,
                      : std::make_unique<Transport>(
                            world, process_, directory, worker_id, spec, device_,
                            [this](const TransferEvent& event) { OnTransferEvent(event); })),
-      scheduler_(spec.scheduler),
+      scheduler_(drafter_.Attach(spec.scheduler)),
       sessions_({.identity = spec.identity,
                  .vocab_size = hello_.model().vocab_size(),
                  .max_model_len = spec.max_model_len},
@@ -124,6 +124,7 @@ void WorkerNode::CountTotals() {
   world_.Count("steps", counters.steps);
   world_.Count("preemptions", counters.preemptions);
   world_.Count("prefix cache hits", counters.prefix_cache_hits);
+  world_.Count("drafts", counters.drafts);
   world_.Count("blocks spilled", counters.blocks_spilled);
   world_.Count("blocks restored", counters.blocks_restored);
   world_.Count("blocks transferred", sessions_.handoff_counters().blocks_received);

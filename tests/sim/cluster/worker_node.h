@@ -81,6 +81,7 @@ class WorkerNode {
 
   // Null if hand-off is off.
   std::unique_ptr<Transport> transport_;
+  FakeDrafter drafter_;
   Scheduler scheduler_;
   SessionTable sessions_;
   Alarm lease_alarm_;

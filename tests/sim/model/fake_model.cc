@@ -10,6 +10,8 @@
 namespace baton {
 namespace {
 
+constexpr int32_t kNoToken = -1;
+
 uint64_t Embed(int32_t token, int position) { return SplitMix(token, position); }
 
 int32_t Sample(uint64_t digest, uint64_t seed, int position) {
@@ -32,6 +34,27 @@ std::vector<int32_t> ReferenceTokens(const SequenceRequest& request) {
   return tokens;
 }
 
+void FakeDrafter::Propose(std::span<Draft> drafts) {
+  for (Draft& draft : drafts) {
+    const Sequence& sequence = *draft.sequence;
+    const int length = static_cast<int>(sequence.tokens.size());
+    // It ignores stop tokens, so drafts run past them.
+    const std::vector<int32_t> truth = ReferenceTokens({.tokens = sequence.tokens,
+                                                        .max_length = length + draft.max_tokens,
+                                                        .sampling = sequence.sampling});
+    for (const int32_t token : std::span(truth).subspan(length)) {
+      const uint64_t luck = SplitMix(0, ++num_guesses_) % 10;
+      if (luck == 0) break;
+      draft.tokens.push_back(luck == 1 ? (token + 1) % kFakeVocabSize : token);
+    }
+  }
+}
+
+SchedulerConfig FakeDrafter::Attach(SchedulerConfig config) {
+  if (config.speculation.max_draft_tokens > 0) config.speculation.drafter = this;
+  return config;
+}
+
 FakeDevice::FakeDevice(const SchedulerConfig& config, uint64_t encoding)
     : encoding_(encoding),
       rows_(config.max_num_seqs),
@@ -44,6 +67,7 @@ absl::Status FakeDevice::Launch(const StepPlan& plan) {
     const Sequence& sequence = *entry.sequence;
     Work work = {entry, sequence.id, sequence.row, sequence.sampling.seed, sequence.block_table};
     if (entry.admitted) work.admitted_tokens = sequence.tokens;
+    work.draft.assign(plan.DraftOf(entry).begin(), plan.DraftOf(entry).end());
     steps_.back().work.push_back(std::move(work));
     ABSL_RETURN_IF_ERROR(CheckNoClash(steps_.back().work.back()));
   }
@@ -60,6 +84,8 @@ std::vector<int32_t> FakeDevice::RunOldestStep() {
   for (const Work& work : step.work) {
     std::vector<int32_t>& row = rows_.at(work.row);
     if (work.entry.admitted) row = work.admitted_tokens;
+    if (work.entry.samples) row.resize(std::max<size_t>(row.size(), work.end() + 1), kNoToken);
+    std::ranges::copy(work.draft, row.begin() + work.entry.start + 1);
     for (int position = work.entry.start; position < work.end(); ++position) {
       FirstLayer(work, position) = Embed(row.at(position), position) ^ encoding_;
     }
@@ -77,9 +103,10 @@ std::vector<int32_t> FakeDevice::RunOldestStep() {
     uint64_t digest = 0;
     for (int position = 0; position < work.end(); ++position) {
       digest = SplitMix(digest, SecondLayer(work, position));
+      if (position < work.end() - work.entry.num_samples()) continue;
+      tokens.push_back(Sample(digest, work.seed, position + 1));
+      rows_[work.row][position + 1] = tokens.back();
     }
-    tokens.push_back(Sample(digest, work.seed, work.end()));
-    rows_[work.row].push_back(tokens.back());
   }
   return tokens;
 }

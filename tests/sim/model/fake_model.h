@@ -5,10 +5,12 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/kv_layout.h"
+#include "worker/scheduler/drafter.h"
 #include "worker/scheduler/scheduler.h"
 
 namespace baton {
@@ -18,6 +20,17 @@ inline constexpr int kFakeVocabSize = 40;
 
 // The request's tokens and all of its output, computed with no cache at all.
 std::vector<int32_t> ReferenceTokens(const SequenceRequest& request);
+
+// Knows the model, but makes mistakes and sometimes gives up early.
+class FakeDrafter final : public Drafter {
+ public:
+  void Propose(std::span<Draft> drafts) override;
+  // Gives `config` this drafter, if it asks for drafts.
+  SchedulerConfig Attach(SchedulerConfig config);
+
+ private:
+  uint64_t num_guesses_ = 0;
+};
 
 // The first layer stores a token; the second, a digest of the first so far.
 struct FakeBlock {
@@ -33,7 +46,7 @@ class FakeDevice {
 
   // Fails if the step uses a row, or writes a block, that another sequence has in flight.
   absl::Status Launch(const StepPlan& plan);
-  // One token for each entry that samples.
+  // One token for each sample.
   std::vector<int32_t> RunOldestStep();
 
   // For copies beside the steps.
@@ -51,6 +64,7 @@ class FakeDevice {
     uint64_t seed = 0;
     std::vector<BlockId> block_table;
     std::vector<int32_t> admitted_tokens;
+    std::vector<int32_t> draft;
 
     int end() const { return entry.start + entry.num_tokens; }
     bool Writes(BlockId block) const;

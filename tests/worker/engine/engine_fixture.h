@@ -84,6 +84,7 @@ inline EngineStats EngineTest::ExpectPlainResults(const std::vector<v1::Submit>&
   plain_options.max_num_batched_tokens = 256;
   plain_options.kv_cache_tokens = 256;
   plain_options.swap_space = 0;
+  plain_options.speculative_config.clear();
   const std::unique_ptr<Engine> plain_engine = Engine::Create(plain_options).value();
   Client plain(*plain_engine);
 

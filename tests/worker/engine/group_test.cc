@@ -130,6 +130,23 @@ TEST_F(GroupTest, EveryRankReplaysGraphsAndKeepsItsPartOfTheHostTier) {
   EXPECT_GT(gpus_[0].overlapped_waits, 50);
 }
 
+TEST_F(GroupTest, EveryRankChecksTheDraftsOfRankZero) {
+  Client alone(Start());
+  options_.speculative_config =
+      R"({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1})";
+  ThreadGroup group(options_, 2, &gpus_);
+  ASSERT_THAT(group.status(), IsOk());
+  Client client(group.engine());
+  for (int id = 1; id <= 3; ++id) {
+    v1::Submit submit = MakeSubmit(id, id, 20 * id, 80);
+    submit.mutable_sampler()->set_presence_penalty(0.5F);
+    ExpectSameOutput(client.Run(submit), alone.Run(submit));
+  }
+  const EngineStats stats = group.engine().stats();
+  EXPECT_GT(stats.accepted_by_position[3], 0);
+  EXPECT_LT(stats.accepted_by_position[0], stats.drafts);
+}
+
 TEST_F(GroupTest, TheTightestRankSetsTheCacheAndTheContext) {
   options_.kv_cache_tokens.reset();
   // Its libraries and its reserve take 559 MiB, and a block 4 KiB.

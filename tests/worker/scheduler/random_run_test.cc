@@ -44,16 +44,17 @@ std::vector<FakeBlock> ComputeBlocks(const std::vector<int32_t>& tokens) {
 
 class RandomRun {
  public:
-  explicit RandomRun(int seed)
+  RandomRun(int seed, bool speculates)
       : random_(seed),
         config_{.num_blocks = Between(2, 14),
                 .max_num_seqs = Between(1, 8),
                 .max_num_batched_tokens = Between(1, Between(4, 100)),
                 .enable_prefix_caching = Between(0, 4) > 0,
-                .num_host_blocks = Between(0, 1) * Between(1, 20)},
+                .num_host_blocks = Between(0, 1) * Between(1, 20),
+                .speculation = speculates ? PickSpeculation() : SpeculationConfig()},
         max_steps_in_flight_(Between(1, 3)),
         max_priority_(Between(0, 2)),
-        scheduler_(config_),
+        scheduler_(drafter_.Attach(config_)),
         device_(config_) {}
 
   void Run() {
@@ -98,6 +99,12 @@ class RandomRun {
   };
 
   int Between(int min, int max) { return min + static_cast<int>(random_() % (max - min + 1)); }
+
+  SpeculationConfig PickSpeculation() {
+    return {.max_draft_tokens = Between(1, 20),
+            .max_num_rows = Between(2, 40),
+            .tokens_per_weight_read = 64};
+  }
 
   // Mostly those of an earlier request, output included.
   std::vector<int32_t> PickTokens() {
@@ -228,6 +235,7 @@ class RandomRun {
   const SchedulerConfig config_;
   const int max_steps_in_flight_;
   const int max_priority_;
+  FakeDrafter drafter_;
   Scheduler scheduler_;
   FakeDevice device_;
   int num_submitted_ = 0;
@@ -244,7 +252,7 @@ TEST(SchedulerRandomRunTest, EverySequenceGetsTheTokensOfAnUncachedRun) {
   int64_t blocks_restored = 0;
   int64_t blocks_received = 0;
   for (int seed = 0; seed < 500; ++seed) {
-    RandomRun run(seed);
+    RandomRun run(seed, /*speculates=*/false);
     run.Run();
     ASSERT_FALSE(HasFailure()) << "seed " << seed;
     preemptions += run.counters().preemptions;
@@ -257,6 +265,23 @@ TEST(SchedulerRandomRunTest, EverySequenceGetsTheTokensOfAnUncachedRun) {
   EXPECT_GT(cache_hits, 5000);
   EXPECT_GT(blocks_restored, 500);
   EXPECT_GT(blocks_received, 500);
+}
+
+TEST(SchedulerRandomRunTest, DraftsChangeNoToken) {
+  int64_t preemptions = 0;
+  int64_t drafted = 0;
+  int64_t accepted = 0;
+  for (int seed = 0; seed < 300; ++seed) {
+    RandomRun run(seed, /*speculates=*/true);
+    run.Run();
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+    preemptions += run.counters().preemptions;
+    drafted += run.counters().draft_tokens;
+    for (const int64_t count : run.counters().accepted_by_position) accepted += count;
+  }
+  EXPECT_GT(preemptions, 100);
+  EXPECT_GT(accepted, 10'000);
+  EXPECT_GT(drafted - accepted, 10'000);
 }
 
 }  // namespace
