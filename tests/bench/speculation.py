@@ -61,14 +61,24 @@ def run_task(server: Server, prompt: str) -> Run:
     return Run(reply["choices"][0]["message"]["content"], rate, drafted, accepted)
 
 
-def measure(model: Path, flags: Sequence[Argument], rounds: int) -> dict[str, Run]:
-    """The median run of each task, after one that fills the cache."""
-    medians = {}
-    with serve(model, "--max-model-len", 1024, "--kv-cache-tokens", 4096, *flags) as server:
-        for task, prompt in TASKS.items():
-            runs = [run_task(server, prompt) for _ in range(1 + rounds)][1:]
-            medians[task] = sorted(runs, key=lambda run: run.tokens_per_second)[rounds // 2]
-    return medians
+def median(runs: Sequence[Run]) -> Run:
+    return sorted(runs, key=lambda run: run.tokens_per_second)[len(runs) // 2]
+
+
+def report(name: str, plain: Server, speculating: Server, rounds: int) -> None:
+    for task, prompt in TASKS.items():
+        # In turns, so that other load on the host slows both. The first round fills the caches.
+        pairs = [
+            (run_task(plain, prompt), run_task(speculating, prompt)) for _ in range(1 + rounds)
+        ]
+        base, run = (median(runs[1:]) for runs in zip(*pairs, strict=True))
+        print(
+            f"speculation, {name}, {task}: {run.tokens_per_second:.1f} tok/s against "
+            f"{base.tokens_per_second:.1f}, {run.tokens_per_second / base.tokens_per_second:.2f}x; "
+            f"{run.accepted:.0f} of {run.drafted:.0f} accepted; "
+            f"{'the same' if run.text == base.text else 'another'} text",
+            flush=True,
+        )
 
 
 def compare(
@@ -77,19 +87,12 @@ def compare(
     methods = {"ngram": {"method": "ngram"}}
     if draft_model:
         methods["draft model"] = {"model": str(draft_model)}
-    plain = measure(model, flags, rounds)
-    for name, method in methods.items():
-        config = json.dumps(method | {"num_speculative_tokens": 7})
-        for task, run in measure(model, (*flags, "--speculative-config", config), rounds).items():
-            base = plain[task]
-            print(
-                f"speculation, {name}, {task}: {run.tokens_per_second:.1f} tok/s against "
-                f"{base.tokens_per_second:.1f}, "
-                f"{run.tokens_per_second / base.tokens_per_second:.2f}x; "
-                f"{run.accepted:.0f} of {run.drafted:.0f} accepted; "
-                f"{'the same' if run.text == base.text else 'another'} text",
-                flush=True,
-            )
+    flags = ("--max-model-len", 1024, "--kv-cache-tokens", 4096, *flags)
+    with serve(model, *flags) as plain:
+        for name, method in methods.items():
+            config = json.dumps(method | {"num_speculative_tokens": 7})
+            with serve(model, *flags, "--speculative-config", config) as speculating:
+                report(name, plain, speculating, rounds)
 
 
 def main() -> None:
