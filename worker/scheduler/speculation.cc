@@ -32,8 +32,10 @@ double DraftRecord::Fading(int length) const { return std::pow(kFadingPerToken, 
 
 int WorthwhileLength(double chance, double break_even, int limit) {
   int length = 0;
-  for (double survival = chance; length < limit && survival >= break_even; survival *= chance) {
+  double survival = chance;
+  while (length < limit && survival >= break_even) {
     ++length;
+    survival *= chance;
   }
   return length;
 }
