@@ -110,8 +110,7 @@ absl::StatusOr<PreparedRequest> Assemble(const ServedModel& model, std::string_v
 }  // namespace
 
 absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::GenerateRequest& request) const {
-  ABSL_ASSIGN_OR_RETURN(ResolvedSampling sampling,
-                        ResolveSampling(request.sampling(), model_.card()));
+  ABSL_ASSIGN_OR_RETURN(ResolvedSampling sampling, ResolveSampling(request.sampling(), model_));
   std::span<const int32_t> prompt = request.tokens().ids();
   std::vector<int32_t> encoded;
   if (request.has_text()) {
@@ -124,8 +123,7 @@ absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::GenerateRequest& req
 }
 
 absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::ChatRequest& request) const {
-  ABSL_ASSIGN_OR_RETURN(ResolvedSampling sampling,
-                        ResolveSampling(request.sampling(), model_.card()));
+  ABSL_ASSIGN_OR_RETURN(ResolvedSampling sampling, ResolveSampling(request.sampling(), model_));
   ABSL_ASSIGN_OR_RETURN(const RenderedChat chat, model_.RenderChat(request.conversation()));
   ABSL_ASSIGN_OR_RETURN(const std::vector<int32_t> prompt,
                         EncodePrompt(model_, chat.text, ChatEncodeOptions(chat)));

@@ -1,11 +1,17 @@
 #include "router/sampling_params.h"
 
-#include <limits>
+#include <algorithm>
+#include <optional>
 #include <string>
+#include <utility>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/random/random.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "proto/check_range.h"
+#include "router/sampler_chain.h"
+#include "router/served_model.h"
 
 namespace baton {
 namespace {
@@ -15,17 +21,8 @@ constexpr float kMinTemperature = 1e-5F;
 // Keeps penalized logits finite, and is far beyond any useful value.
 constexpr float kMaxRepetitionPenalty = 1000;
 constexpr int64_t kFreshSeed = -1;
-
-// Written so that NaN fails. The largest value of T as `high` means no upper limit.
-template <typename T>
-absl::Status CheckRange(std::string_view field, T value, T low,
-                        T high = std::numeric_limits<T>::max()) {
-  if (value >= low && value <= high) return absl::OkStatus();
-  const std::string range = high == std::numeric_limits<T>::max()
-                                ? absl::StrCat("a number of at least ", low)
-                                : absl::StrCat("between ", low, " and ", high);
-  return absl::InvalidArgumentError(absl::StrCat(field, " must be ", range, ", not ", value));
-}
+// The limit on n times the sampler's token ids. Each choice carries them, all in one message.
+constexpr int64_t kMaxListedTokens = int64_t{1} << 22;
 
 // Lowest precedence first, since merging overwrites what is set.
 v1::SamplingParams WithDefaults(const v1::SamplingParams& requested, const v1::ModelCard& card) {
@@ -53,6 +50,7 @@ absl::Status CheckNumbers(const v1::SamplingParams& params) {
   ABSL_RETURN_IF_ERROR(CheckRange("presence_penalty", params.presence_penalty(), -2.0F, 2.0F));
   ABSL_RETURN_IF_ERROR(CheckRange("n", params.n(), 1, kMaxChoices));
   ABSL_RETURN_IF_ERROR(CheckRange("max_tokens", params.max_tokens(), 1));
+  ABSL_RETURN_IF_ERROR(CheckRange("min_tokens", params.min_tokens(), 0, params.max_tokens()));
   return CheckRange("logprobs", params.logprobs(), 0, kMaxLogprobs);
 }
 
@@ -78,6 +76,36 @@ absl::Status CheckStops(const v1::SamplingParams& params, int vocab_size) {
   return CheckTokenIds("stop_token_ids", params.stop_token_ids(), vocab_size);
 }
 
+absl::Status CheckBans(const v1::SamplingParams& params, const ServedModel& model) {
+  const int vocab_size = model.card().vocab_size();
+  const auto& allowed = params.allowed_token_ids();
+  const auto& bans = params.custom_token_bans();
+  ABSL_RETURN_IF_ERROR(CheckTokenIds("allowed_token_ids", allowed, vocab_size));
+  ABSL_RETURN_IF_ERROR(CheckTokenIds("custom_token_bans", bans, vocab_size));
+  absl::flat_hash_set<int32_t> hidden(bans.begin(), bans.end());
+  if (params.min_tokens() > 0) {
+    hidden.insert(params.stop_token_ids().begin(), params.stop_token_ids().end());
+    if (!params.ignore_eos())
+      hidden.insert(model.eos_token_ids().begin(), model.eos_token_ids().end());
+  }
+  const auto is_hidden = [&](int32_t id) { return hidden.contains(id); };
+  if (allowed.empty() ? std::ssize(hidden) < vocab_size
+                      : !std::ranges::all_of(allowed, is_hidden)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      "allowed_token_ids, custom_token_bans and min_tokens leave no token to choose");
+}
+
+absl::Status CheckListSizes(const v1::Sampler& sampler, int num_choices) {
+  const int64_t size = int64_t{sampler.allowed_token_ids_size()} + sampler.banned_token_ids_size() +
+                       sampler.chain().dry_breaker_ids_size();
+  if (size * num_choices <= kMaxListedTokens) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("allowed_token_ids, custom_token_bans and dry_sequence_breakers name ", size,
+                   " tokens; that times n must be at most ", kMaxListedTokens));
+}
+
 v1::Sampler MakeSampler(const v1::SamplingParams& params, int vocab_size) {
   thread_local absl::BitGen random;
   v1::Sampler sampler;
@@ -92,19 +120,29 @@ v1::Sampler MakeSampler(const v1::SamplingParams& params, int vocab_size) {
   sampler.set_seed(params.seed() == kFreshSeed ? absl::Uniform<uint64_t>(random)
                                                : static_cast<uint64_t>(params.seed()));
   if (params.has_logprobs()) sampler.set_logprobs(params.logprobs());
+  sampler.set_min_tokens(params.min_tokens());
+  *sampler.mutable_banned_token_ids() = params.custom_token_bans();
+  *sampler.mutable_allowed_token_ids() = params.allowed_token_ids();
   return sampler;
 }
 
 }  // namespace
 
 absl::StatusOr<ResolvedSampling> ResolveSampling(const v1::SamplingParams& requested,
-                                                 const v1::ModelCard& card) {
+                                                 const ServedModel& model) {
+  const v1::ModelCard& card = model.card();
   const v1::SamplingParams params = WithDefaults(requested, card);
   ABSL_RETURN_IF_ERROR(CheckNumbers(params));
   ABSL_RETURN_IF_ERROR(CheckLogitBias(params, card.vocab_size()));
   ABSL_RETURN_IF_ERROR(CheckStops(params, card.vocab_size()));
+  ABSL_RETURN_IF_ERROR(CheckBans(params, model));
+  v1::Sampler sampler = MakeSampler(params, card.vocab_size());
+  ABSL_ASSIGN_OR_RETURN(std::optional<v1::SamplerChain> chain,
+                        ResolveSamplerChain(params, model.tokenizer(), card.vocab_size()));
+  if (chain) *sampler.mutable_chain() = *std::move(chain);
+  ABSL_RETURN_IF_ERROR(CheckListSizes(sampler, params.n()));
   return ResolvedSampling{
-      .sampler = MakeSampler(params, card.vocab_size()),
+      .sampler = std::move(sampler),
       .num_choices = params.n(),
       .max_tokens = params.max_tokens(),
       .ignore_eos = params.ignore_eos(),

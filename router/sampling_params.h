@@ -16,6 +16,8 @@
 
 namespace baton {
 
+class ServedModel;
+
 inline constexpr int kMaxChoices = 128;
 inline constexpr int kMaxLogprobs = 20;
 inline constexpr int kMaxLogitBiases = 1024;
@@ -41,10 +43,10 @@ struct ResolvedSampling {
   OutputOptions output;
 };
 
-// INVALID_ARGUMENT names the field at fault. Unset fields come from `card`, and an unset seed is
-// drawn at random.
+// INVALID_ARGUMENT names the field at fault. Unset fields come from the model's card, and an unset
+// seed is drawn at random.
 absl::StatusOr<ResolvedSampling> ResolveSampling(const v1::SamplingParams& requested,
-                                                 const v1::ModelCard& card);
+                                                 const ServedModel& model);
 
 // INVALID_ARGUMENT, naming `field`, if it has more than `limit` entries.
 absl::Status CheckCount(std::string_view field, size_t count, size_t limit);

@@ -20,10 +20,7 @@ absl::Status CheckCard(const v1::ModelCard& card) {
                                                    card.max_model_len(), " and vocab_size ",
                                                    card.vocab_size(), " can generate nothing"));
   }
-  // Otherwise requests would be refused for a value that they never sent.
-  absl::Status defaults = ResolveSampling({}, card).status();
-  if (defaults.ok()) return defaults;
-  return absl::InvalidArgumentError(absl::StrCat("generation_config.json: ", defaults.message()));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -31,7 +28,11 @@ absl::Status CheckCard(const v1::ModelCard& card) {
 absl::StatusOr<std::shared_ptr<const ServedModel>> ServedModel::Load(v1::ModelCard card) {
   ABSL_RETURN_IF_ERROR(CheckCard(card));
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Tokenizer> tokenizer, Tokenizer::Create(card.text()));
-  return std::shared_ptr<const ServedModel>(new ServedModel(std::move(card), std::move(tokenizer)));
+  std::shared_ptr<const ServedModel> model(new ServedModel(std::move(card), std::move(tokenizer)));
+  // Otherwise requests would be refused for a value that they never sent.
+  const absl::Status defaults = ResolveSampling({}, *model).status();
+  if (defaults.ok()) return model;
+  return absl::InvalidArgumentError(absl::StrCat("generation_config.json: ", defaults.message()));
 }
 
 ServedModel::ServedModel(v1::ModelCard card, std::unique_ptr<const Tokenizer> tokenizer)

@@ -139,6 +139,8 @@ void ClusterState::Submit(Request& request, int choice, Worker& worker, int cach
   submit.set_sequence_id(state.sequence_id);
   submit.set_fetch_id(fetch_id);
   submit.mutable_sampler()->set_choice(choice);
+  if (state.mirostat_mu)
+    submit.mutable_sampler()->mutable_chain()->set_mirostat_mu(*state.mirostat_mu);
   submit.mutable_token_ids()->Add(state.output_token_ids.begin(), state.output_token_ids.end());
 }
 
@@ -151,7 +153,9 @@ void ClusterState::AddOutput(Worker& worker, Sequence& sequence, const v1::Seque
   request.has_output = true;
   request.suspect = false;
   request.strikes = 0;
-  std::vector<int32_t>& tokens = request.choices[sequence.choice].output_token_ids;
+  Choice& choice = request.choices[sequence.choice];
+  if (output.has_mirostat_mu()) choice.mirostat_mu = output.mirostat_mu();
+  std::vector<int32_t>& tokens = choice.output_token_ids;
   tokens.insert(tokens.end(), output.token_ids().begin(), output.token_ids().end());
   request.pool->queue.Charge(request.id, output.token_ids_size());
 }

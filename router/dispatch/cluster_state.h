@@ -80,8 +80,9 @@ struct Worker {
 };
 
 struct Choice {
-  // With the job, all the state that a choice has: a Submit of both continues it anywhere.
+  // With the job, all the state that a choice has: a Submit of these continues it anywhere.
   std::vector<int32_t> output_token_ids;
+  std::optional<float> mirostat_mu;
   bool finished = false;
   // Set while a worker runs it.
   Worker* worker = nullptr;

@@ -1,24 +1,21 @@
 #include "services/http/openai_request.h"
 
-#include <cmath>
 #include <cstdint>
-#include <limits>
 #include <string>
-#include <type_traits>
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "proto/json.h"
 #include "router/sampling_params.h"
 #include "services/http/json_field.h"
+#include "services/http/message_fields.h"
+#include "services/http/openai_sampling.h"
 
 namespace baton {
 namespace {
 
 using Sampling = v1::SamplingParams;
-using TokenIdList = google::protobuf::RepeatedField<int32_t>;
 
 constexpr int kDefaultCompletionTokens = 16;
 
@@ -30,7 +27,6 @@ struct UnsupportedField {
 };
 
 constexpr UnsupportedField kUnsupportedFields[] = {
-    {"allowed_token_ids"},
     {"audio"},
     {"bad_words", "[]"},
     {"chat_template"},
@@ -46,7 +42,6 @@ constexpr UnsupportedField kUnsupportedFields[] = {
     {"kv_transfer_params"},
     {"length_penalty", "1"},
     {"logits_processors", "[]"},
-    {"min_tokens", "0"},
     {"mm_processor_kwargs", "{}"},
     {"modalities", R"(["text"])"},
     {"moderation"},
@@ -84,85 +79,11 @@ absl::StatusOr<Json> ParseBody(std::string_view text) {
   return document;
 }
 
-absl::StatusOr<float> RequireFloat(const JsonField& field) {
-  ABSL_ASSIGN_OR_RETURN(const double number, field.Require<double>());
-  if (std::abs(number) > std::numeric_limits<float>::max()) return field.Error("is too large");
-  return static_cast<float>(number);
-}
-
-// Passes a field that is set to a message's setter, so that an unset one stays unset.
-template <typename Message, typename T>
-absl::Status Copy(const JsonField& field, Message& message, void (Message::*set)(T)) {
-  if (!field.is_set()) return absl::OkStatus();
-  if constexpr (std::is_same_v<T, float>) {
-    ABSL_ASSIGN_OR_RETURN(const float value, RequireFloat(field));
-    (message.*set)(value);
-  } else {
-    ABSL_ASSIGN_OR_RETURN(const T value, field.Require<T>());
-    (message.*set)(value);
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<std::string> StringOrEmpty(const JsonField& field) {
   return field.ValueOr<std::string>("");
 }
 
-absl::Status ReadTokenIds(const JsonField& field, TokenIdList& ids) {
-  return field.ForEachItem([&](const JsonField& item) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const int32_t id, item.Require<int32_t>());
-    ids.Add(id);
-    return absl::OkStatus();
-  });
-}
-
-absl::Status ReadStops(const JsonField& field, Sampling& sampling) {
-  const auto add = [&](const JsonField& stop) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(*sampling.add_stop(), stop.Require<std::string>());
-    return absl::OkStatus();
-  };
-  return field.is_set() && !field.value().is_array() ? add(field) : field.ForEachItem(add);
-}
-
-absl::Status ReadLogitBias(const JsonField& field, Sampling& sampling) {
-  return field.ForEachMember([&](std::string_view key, const JsonField& bias) -> absl::Status {
-    int32_t token_id = 0;
-    if (!absl::SimpleAtoi(key, &token_id)) return bias.Error("is not keyed by a token id");
-    ABSL_ASSIGN_OR_RETURN((*sampling.mutable_logit_bias())[token_id], RequireFloat(bias));
-    return absl::OkStatus();
-  });
-}
-
-// All but logprobs, which the two endpoints spell differently.
-absl::Status ReadSampling(const JsonField& body, Sampling& sampling) {
-  const auto copy = [&](std::string_view name, auto set) {
-    return Copy(body[name], sampling, set);
-  };
-  ABSL_RETURN_IF_ERROR(copy("temperature", &Sampling::set_temperature));
-  ABSL_RETURN_IF_ERROR(copy("top_k", &Sampling::set_top_k));
-  ABSL_RETURN_IF_ERROR(copy("top_p", &Sampling::set_top_p));
-  ABSL_RETURN_IF_ERROR(copy("min_p", &Sampling::set_min_p));
-  ABSL_RETURN_IF_ERROR(copy("repetition_penalty", &Sampling::set_repetition_penalty));
-  ABSL_RETURN_IF_ERROR(copy("frequency_penalty", &Sampling::set_frequency_penalty));
-  ABSL_RETURN_IF_ERROR(copy("presence_penalty", &Sampling::set_presence_penalty));
-  ABSL_RETURN_IF_ERROR(copy("seed", &Sampling::set_seed));
-  ABSL_RETURN_IF_ERROR(copy("n", &Sampling::set_n));
-  // The newer name comes second, and so wins.
-  ABSL_RETURN_IF_ERROR(copy("max_tokens", &Sampling::set_max_tokens));
-  ABSL_RETURN_IF_ERROR(copy("max_completion_tokens", &Sampling::set_max_tokens));
-  ABSL_RETURN_IF_ERROR(copy("ignore_eos", &Sampling::set_ignore_eos));
-  ABSL_RETURN_IF_ERROR(copy("skip_special_tokens", &Sampling::set_skip_special_tokens));
-  ABSL_RETURN_IF_ERROR(
-      copy("include_stop_str_in_output", &Sampling::set_include_stop_str_in_output));
-  ABSL_RETURN_IF_ERROR(ReadStops(body["stop"], sampling));
-  ABSL_RETURN_IF_ERROR(ReadTokenIds(body["stop_token_ids"], *sampling.mutable_stop_token_ids()));
-  ABSL_RETURN_IF_ERROR(ReadLogitBias(body["logit_bias"], sampling));
-
-  // The router's error would name max_tokens, which this caller did not send.
-  if (const JsonField limit = body["max_completion_tokens"];
-      limit.is_set() && sampling.max_tokens() < 1) {
-    return limit.Error("must be at least 1");
-  }
+absl::Status RefuseSearchAndFormats(const JsonField& body, const Sampling& sampling) {
   const int choices = sampling.has_n() ? sampling.n() : 1;
   ABSL_ASSIGN_OR_RETURN(const int32_t best_of, body["best_of"].ValueOr(choices));
   if (best_of != 1 && best_of != choices) {
@@ -199,6 +120,7 @@ absl::Status ReadCall(const JsonField& body, OpenAiCall<Request>& call) {
   ABSL_ASSIGN_OR_RETURN(*call.request.mutable_model(), StringOrEmpty(body["model"]));
   ABSL_ASSIGN_OR_RETURN(*call.request.mutable_cache_salt(), StringOrEmpty(body["cache_salt"]));
   ABSL_RETURN_IF_ERROR(ReadSampling(body, *call.request.mutable_sampling()));
+  ABSL_RETURN_IF_ERROR(RefuseSearchAndFormats(body, call.request.sampling()));
   if (body["priority"].is_set() || body["user"].is_set()) {
     ABSL_RETURN_IF_ERROR(ReadScheduling(body, *call.request.mutable_scheduling()));
   }

@@ -168,7 +168,7 @@ TEST(OpenAiRequestTest, NamesTheFieldAtFaultInAChat) {
       {R"("response_format":{"type":"json_object"})", "response_format.type is not supported"},
       {R"("response_format":"json")", "response_format.type is required"},
       {R"("guided_json":{})", "guided_json is not supported"},
-      {R"("min_tokens":1)", "min_tokens is not supported, except as 0"},
+      {R"("allowed_token_ids":[])", "allowed_token_ids must not be empty"},
       {R"("best_of":3)", "best_of is not supported"},
       {R"("tools":[{"type":"function"}])", "tools is not supported"},
       {R"("tools":[{"type":"function"}],"tool_choice":"auto")", "tools is not supported"},

@@ -1,0 +1,21 @@
+// What the router and a worker both hold true of a SamplerChain. Pure functions.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "baton/v1/worker.pb.h"
+
+namespace baton {
+
+// By number.
+inline constexpr std::array<std::string_view, 14> kStageNames = {
+    "top_p_top_k", "top_a", "min_p",           "tfs",        "typical_p",  "temperature",
+    "penalties",   "dry",   "no_repeat_ngram", "top_nsigma", "eta_cutoff", "epsilon_cutoff",
+    "quadratic",   "xtc"};
+
+// Checks all but the token ids. INVALID_ARGUMENT names the field as SamplingParams does.
+absl::Status CheckSamplerChain(const v1::SamplerChain& chain);
+
+}  // namespace baton
