@@ -10,6 +10,7 @@
 #include <span>
 
 #include "kernels/kv_layout.h"
+#include "kernels/sampler_chain_params.h"
 #include "kernels/tensor.h"
 
 namespace baton {
@@ -137,6 +138,12 @@ struct LogitBias {
   float bias = 0;
 };
 
+enum class TokenSource : int32_t {
+  kDraw,
+  // The row only reports the token at its position: a prompt's, or the one that its chain draws.
+  kTable,
+};
+
 // How one row of logits is sampled. The defaults turn every stage off.
 struct SampleParams {
   uint64_t seed = 0;  // See sampling_noise.h.
@@ -157,6 +164,7 @@ struct SampleParams {
   float min_p = 0;
   // -1: no logprobs. 0 to kMaxTopLogprobs: the token's own, and this many of the best.
   int32_t num_logprobs = -1;
+  TokenSource source = TokenSource::kDraw;
 };
 
 // Logprobs are those of the logits as given, before any stage. Fields not asked for are undefined.
@@ -165,6 +173,7 @@ struct SampleResult {
   float logprob = 0;
   int32_t top_tokens[kMaxTopLogprobs] = {};  // Most likely first; the lower id first among equals.
   float top_logprobs[kMaxTopLogprobs] = {};
+  float mirostat_mu = 0;  // After this token.
 };
 
 // Chooses one token per row, leaving `logits` unchanged:
@@ -176,6 +185,7 @@ struct SampleResult {
 //     fewest largest whose mass reaches top_p; and of those, the ones at least min_p times as
 //     likely as the best. Ties at a cut are all kept, and the best token always is.
 //  5. Takes the kept token with the largest logit + GumbelNoise, which is an exact draw.
+// A row with a chain has more stages, in an order of its own; see sampler_chain.h.
 // The token is inside the vocabulary whatever the logits hold, NaN included.
 struct SampleArgs {
   Matrix logits;                         // Float; [rows, vocabulary]
@@ -184,6 +194,7 @@ struct SampleArgs {
   int32_t* token_table = nullptr;
   SampleResult* results = nullptr;  // [rows]
   float* scratch = nullptr;         // As large as `logits`.
+  ChainArgs chains;
 };
 
 }  // namespace baton

@@ -5,8 +5,10 @@
 // what every seed produces.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #ifdef __CUDACC__
 #define BATON_HOST_DEVICE __host__ __device__
@@ -45,6 +47,18 @@ BATON_HOST_DEVICE inline float GumbelNoise(uint64_t draw_key, int token) {
   const auto bits = static_cast<uint32_t>(SplitMix(draw_key, token) >> 32);
   const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 0x1.fffffep-1F);
   return -logf(-log1pf(-uniform));
+}
+
+// An upper bound of GumbelNoise that takes no logarithm: the noise is at most -log(uniform), and
+// each leading zero of the random bits halves `uniform`.
+BATON_HOST_DEVICE inline float NoiseBound(uint64_t draw_key, int token) {
+  constexpr float kRoundingMargin = 1e-3F;
+#ifdef __CUDA_ARCH__
+  const int zeros = __clzll(SplitMix(draw_key, token));
+#else
+  const int zeros = std::countl_zero(SplitMix(draw_key, token));
+#endif
+  return static_cast<float>(zeros + 1) * std::numbers::ln2_v<float> + kRoundingMargin;
 }
 
 }  // namespace baton

@@ -9,12 +9,12 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
-#include <numbers>
 #include <span>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "kernels/cpu/rowwise.h"
+#include "kernels/cpu/sample_chain.h"
 #include "kernels/cpu/targets.h"
 #include "kernels/sampling_noise.h"
 
@@ -121,14 +121,6 @@ float TopPFloor(std::span<const float> logits, float floor, float top_p) {
   return undecided.front();
 }
 
-// An upper bound of GumbelNoise that takes no logarithm: the noise is at most -log(uniform), and
-// each leading zero of the random bits halves `uniform`.
-HWY_INLINE float NoiseBound(uint64_t draw_key, int token) {
-  constexpr float kRoundingMargin = 1e-3F;
-  const int zeros = std::countl_zero(SplitMix(draw_key, token));
-  return static_cast<float>(zeros + 1) * std::numbers::ln2_v<float> + kRoundingMargin;
-}
-
 // Steps 4 and 5 of SampleArgs. `maximum` is finite.
 int Draw(std::span<float> logits, float maximum, const SampleParams& params) {
   const int size = std::ssize(logits);
@@ -227,9 +219,13 @@ void SampleRow(const SampleArgs& args, int row) {
     WriteTopLogprobs(logits, std::min(params.num_logprobs, args.logits.cols), log_softmax, result);
   }
 
-  if (Adjust(logits, args, params)) maximum = CopyComparable(logits.data(), logits);
-  const bool greedy = params.temperature == 0 || maximum == -kInfinity;
-  result.token = greedy ? FirstTokenAt(logits, maximum) : Draw(logits, maximum, params);
+  if (params.source == TokenSource::kTable) {
+    result.token = args.token_table[params.token_start + params.position];
+  } else {
+    if (Adjust(logits, args, params)) maximum = CopyComparable(logits.data(), logits);
+    const bool greedy = params.temperature == 0 || maximum == -kInfinity;
+    result.token = greedy ? FirstTokenAt(logits, maximum) : Draw(logits, maximum, params);
+  }
   result.logprob = log_softmax(given[result.token]);
 }
 
@@ -246,6 +242,7 @@ HWY_EXPORT(SampleRow);
 }  // namespace
 
 void Sample(const SampleArgs& args, ThreadPool& pool) {
+  RunChains(args, pool);
   pool.ParallelFor(args.logits.rows,
                    [&](int row, int /*thread*/) { HWY_DYNAMIC_DISPATCH(SampleRow)(args, row); });
   // Afterwards, since the rows of a draft are of one sequence, and read each other's positions.

@@ -31,6 +31,8 @@ void LaunchAddNorm(const Stream& stream, const AddNormArgs& args, const Fp8Rows&
 void LaunchRopeStore(const Stream& stream, const RopeStoreArgs& args);
 void LaunchCopyBlocks(const Stream& stream, const CopyBlocksArgs& args);
 void LaunchSample(const Stream& stream, const SampleArgs& args);
+// The first part of that.
+void LaunchSampleChains(const Stream& stream, const SampleArgs& args);
 
 // CUDA loads a kernel on first use, which would otherwise stall the first hand-off.
 void LoadCopyBlocksKernel();

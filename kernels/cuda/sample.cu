@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/device/dependency.cuh"
 #include "kernels/cuda/device/reduce.cuh"
+#include "kernels/cuda/device/select.cuh"
 #include "kernels/cuda/device/vector.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/launchers.h"
@@ -11,68 +12,6 @@
 
 namespace baton::cuda {
 namespace {
-
-constexpr int kThreads = 1024;
-
-// An unsigned integer that orders as the float does.
-__device__ uint32_t OrderedBits(float value) {
-  const uint32_t bits = __float_as_uint(value);
-  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
-}
-
-__device__ float FromOrderedBits(uint32_t bits) {
-  return __uint_as_float((bits >> 31) != 0 ? bits & 0x7FFFFFFF : ~bits);
-}
-
-// A scored token as one integer. Larger is better: a higher score, then a lower id. 0 is none.
-using Candidate = unsigned long long;
-
-__device__ Candidate MakeCandidate(float score, int token) {
-  return Candidate{OrderedBits(score)} << 32 | ~static_cast<uint32_t>(token);
-}
-__device__ float ScoreOf(Candidate candidate) { return FromOrderedBits(candidate >> 32); }
-__device__ int TokenOf(Candidate candidate) { return ~static_cast<uint32_t>(candidate); }
-
-// One row of logits. Thread t owns the tokens t, t + kThreads, ...
-struct Logits {
-  // NaN reads as minus infinity, and -0 as 0, so that logits are totally ordered.
-  __device__ static float Clean(float logit) { return fmaxf(logit, -INFINITY) + 0.0F; }
-
-  __device__ float operator[](int token) const { return Clean(data[token]); }
-
-  // Calls body(token, logit) for this thread's tokens, with many loads in flight.
-  template <typename Body>
-  __device__ void ForEach(Body body) const {
-    constexpr int kUnroll = 16;
-    for (int first = threadIdx.x; first < size; first += kUnroll * kThreads) {
-      float loaded[kUnroll];
-#pragma unroll
-      for (int i = 0; i < kUnroll; ++i) {
-        loaded[i] = first + i * kThreads < size ? data[first + i * kThreads] : 0;
-      }
-#pragma unroll
-      for (int i = 0; i < kUnroll; ++i) {
-        if (first + i * kThreads < size) body(first + i * kThreads, Clean(loaded[i]));
-      }
-    }
-  }
-
-  // The best of this thread's tokens.
-  __device__ Candidate OwnBest() const {
-    float best = -INFINITY;
-    int best_token = threadIdx.x;
-    ForEach([&](int token, float logit) {
-      if (logit > best) {
-        best = logit;
-        best_token = token;
-      }
-    });
-    return best_token < size ? MakeCandidate(best, best_token) : 0;
-  }
-
-  const float* data;
-  int size;
-};
 
 // Writes the top logprobs, and returns the logarithm of the softmax's denominator.
 __device__ float ReportLogprobs(const Logits& logits, int count, SampleResult& result) {
@@ -89,10 +28,10 @@ __device__ float ReportLogprobs(const Logits& logits, int count, SampleResult& r
       result.top_logprobs[rank] = best == 0 ? -INFINITY : ScoreOf(best) - log_sum;
     }
     // Only the winner's thread needs a new best, and the whole block looks for it.
-    const int owner = static_cast<uint32_t>(TokenOf(best)) % kThreads;
+    const int owner = static_cast<uint32_t>(TokenOf(best)) % kRowThreads;
     Candidate next = 0;
-    for (int token = owner + threadIdx.x * kThreads; token < logits.size;
-         token += kThreads * kThreads) {
+    for (int token = owner + threadIdx.x * kRowThreads; token < logits.size;
+         token += kRowThreads * kRowThreads) {
       const Candidate candidate = MakeCandidate(logits[token], token);
       if (candidate < best) next = max(next, candidate);
     }
@@ -120,9 +59,9 @@ __device__ Logits Adjust(const Logits& logits, const SampleParams& params, const
     return count == 0 ? logit : logit - params.frequency_penalty * count - params.presence_penalty;
   };
 
-  for (int token = threadIdx.x; token < logits.size; token += kThreads) tallies[token] = 0;
+  for (int token = threadIdx.x; token < logits.size; token += kRowThreads) tallies[token] = 0;
   __syncthreads();
-  for (int i = threadIdx.x; has_penalties && i < params.position; i += kThreads) {
+  for (int i = threadIdx.x; has_penalties && i < params.position; i += kRowThreads) {
     int* tally = tallies + args.token_table[params.token_start + i];
     if (i < params.num_prompt_tokens) {
       atomicOr(tally, 1);
@@ -134,7 +73,7 @@ __device__ Logits Adjust(const Logits& logits, const SampleParams& params, const
 
   // Biased tokens need their tally too. Flipping its bits makes the pass over all tokens skip them.
   const LogitBias* biases = args.biases + params.bias_start;
-  for (int i = threadIdx.x; i < params.num_biases; i += kThreads) {
+  for (int i = threadIdx.x; i < params.num_biases; i += kRowThreads) {
     atomicXor(tallies + biases[i].token, -1);
   }
   __syncthreads();
@@ -143,69 +82,12 @@ __device__ Logits Adjust(const Logits& logits, const SampleParams& params, const
     if (tally >= 0) tallies[token] = __float_as_int(penalize(logit, tally));
   });
   __syncthreads();
-  for (int i = threadIdx.x; i < params.num_biases; i += kThreads) {
+  for (int i = threadIdx.x; i < params.num_biases; i += kRowThreads) {
     const auto [token, bias] = biases[i];
     tallies[token] = __float_as_int(penalize(logits[token] + bias, ~__ldcg(tallies + token)));
   }
   __syncthreads();
   return {scratch, logits.size};
-}
-
-// The sum of `value` over this thread and those before it.
-__device__ uint32_t BlockPrefixSum(uint32_t value) {
-  __shared__ uint32_t per_warp[kWarpSize];
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const uint32_t earlier = __shfl_up_sync(kAllLanes, value, distance);
-    if (LaneIndex() >= distance) value += earlier;
-  }
-  if (LaneIndex() == kWarpSize - 1) per_warp[WarpIndex()] = value;
-  __syncthreads();
-  return value + WarpReduce(LaneIndex() < WarpIndex() ? per_warp[LaneIndex()] : 0U, Plus{});
-}
-
-// The largest logit such that it and all larger ones weigh at least target_of(total weight), which
-// is between 1 and the total. Settles 11 bits of the answer per pass. The weights are integers, so
-// the order of the atomic additions cannot change the result.
-template <typename WeightOf, typename TargetOf>
-__device__ float FindThreshold(const Logits& logits, WeightOf weight_of, TargetOf target_of) {
-  constexpr uint32_t kBins = 2 * kThreads;
-  __shared__ uint32_t histogram[kBins];
-  __shared__ uint2 found;  // The bin, and the weight still missing when it is reached.
-
-  // Keys are inverted, so that they grow as logits fall.
-  uint32_t prefix = 0;
-  uint32_t settled = 0;
-  uint32_t target = 0;
-#pragma unroll 1
-  for (int pass = 0; pass < 3; ++pass) {
-    const int shift = pass == 2 ? 0 : 21 - 11 * pass;
-    const uint32_t first_bin = 2 * threadIdx.x;
-    histogram[first_bin] = 0;
-    histogram[first_bin + 1] = 0;
-    __syncthreads();
-    logits.ForEach([&](int, float logit) {
-      const uint32_t key = ~OrderedBits(logit);
-      if ((key & settled) != prefix) return;
-      const uint32_t weight = weight_of(logit);
-      if (weight != 0) atomicAdd(&histogram[(key >> shift) % kBins], weight);
-    });
-    __syncthreads();
-
-    const uint32_t first = histogram[first_bin];
-    const uint32_t both = first + histogram[first_bin + 1];
-    if (pass == 0) target = target_of(BlockReduce(both, Plus{}));
-    const uint32_t before = BlockPrefixSum(both) - both;
-    if (before < target && target <= before + both) {
-      found = target <= before + first ? uint2{first_bin, target - before}
-                                       : uint2{first_bin + 1, target - before - first};
-    }
-    __syncthreads();
-    prefix |= found.x << shift;
-    settled |= (kBins - 1) << shift;
-    target = found.y;
-  }
-  return FromOrderedBits(~prefix);
 }
 
 __device__ int Draw(const Logits& logits, const SampleParams& params) {
@@ -240,16 +122,18 @@ __device__ int Draw(const Logits& logits, const SampleParams& params) {
   return TokenOf(BlockReduce(winner, Max{}));
 }
 
-__global__ void __launch_bounds__(kThreads, 1) SampleKernel(const SampleArgs args) {
+__global__ void __launch_bounds__(kRowThreads, 1) SampleKernel(const SampleArgs args) {
   WaitForEarlierKernels();
   const SampleParams params = args.params[blockIdx.x];
   SampleResult& result = args.results[blockIdx.x];
   const Logits logits = {Row<float>(args.logits, blockIdx.x), args.logits.cols};
 
-  const int token = Draw(Adjust(logits, params, args), params);
+  int32_t& in_table = args.token_table[params.token_start + params.position];
+  const bool draws = params.source == TokenSource::kDraw;
+  const int token = draws ? Draw(Adjust(logits, params, args), params) : in_table;
   if (threadIdx.x == 0) {
     result.token = token;
-    args.token_table[params.token_start + params.position] = token;
+    if (draws) in_table = token;
   }
   if (params.num_logprobs >= 0) {
     const float log_sum = ReportLogprobs(logits, params.num_logprobs, result);
@@ -260,7 +144,8 @@ __global__ void __launch_bounds__(kThreads, 1) SampleKernel(const SampleArgs arg
 }  // namespace
 
 void LaunchSample(const Stream& stream, const SampleArgs& args) {
-  Launch(stream, SampleKernel, {dim3(args.logits.rows), kThreads}, args);
+  LaunchSampleChains(stream, args);
+  Launch(stream, SampleKernel, {dim3(args.logits.rows), kRowThreads}, args);
 }
 
 }  // namespace baton::cuda

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import threading
@@ -18,6 +19,7 @@ import psutil
 from tests.bench import cluster, speculation
 from tests.bench.shapes import CPU_SHAPE, GPU_SHAPE
 from tests.support.server import CHAT_MODEL, REPOSITORY, Server, baton_binary, find_model, serve
+from tests.support.streams import EVERY_SAMPLER, random_tokens, running
 
 GPU_MEMORY_UTILIZATION = 0.9
 GPU_FLAGS = ("--device", "cuda", "--gpu-memory-utilization", GPU_MEMORY_UTILIZATION)
@@ -65,9 +67,9 @@ def bench(server: Server, **flags: float) -> Any:
 
 
 @contextlib.contextmanager
-def peak_of(read: Callable[[], float], period: float) -> Iterator[Callable[[], float]]:
-    """Polls `read` during the block, and yields a function that gives the largest value seen."""
-    values = [0.0]
+def readings(read: Callable[[], float], period: float) -> Iterator[list[float]]:
+    """Polls `read` during the block, and yields the list of its values."""
+    values: list[float] = []
     done = threading.Event()
 
     def poll() -> None:
@@ -77,7 +79,7 @@ def peak_of(read: Callable[[], float], period: float) -> Iterator[Callable[[], f
     thread = threading.Thread(target=poll)
     thread.start()
     try:
-        yield lambda: max(values)
+        yield values
     finally:
         done.set()
         thread.join()
@@ -94,10 +96,9 @@ def private_bytes() -> float:
     return total
 
 
-def gpu_memory_fraction() -> float:
-    query = ["--id=0", "--query-gpu=memory.used,memory.total", "--format=csv,noheader,nounits"]
-    used, total = output_of("nvidia-smi", *query).split(",")
-    return int(used) / int(total)
+def query_gpu(field: str) -> float:
+    query = ["--id=0", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+    return float(output_of("nvidia-smi", *query))
 
 
 def idle_core_fraction(server: Server, seconds: float = 5) -> float:
@@ -130,23 +131,28 @@ def measure_prefill(server: Server, name: str) -> None:
 
 
 def measure_load(server: Server, name: str) -> None:
-    with peak_of(gpu_memory_fraction, 1) as peak:
+    with (
+        readings(lambda: query_gpu("memory.used"), 1) as memory,
+        readings(lambda: query_gpu("utilization.gpu"), 0.5) as busy,
+    ):
         load = bench(server, input_len=1000, output_len=1000, num_prompts=1024, max_concurrency=512)
     print(f"{name}: {load['output_tokens_per_second']:.0f} tok/s")
     print(f"  preemptions: {server.metric('baton_num_preemptions_total'):.0f}")
-    print(f"  peak GPU memory: {peak():.2%}, of {GPU_MEMORY_UTILIZATION:.0%} allowed")
+    peak = max(memory) / query_gpu("memory.total")
+    print(f"  peak GPU memory: {peak:.2%}, of {GPU_MEMORY_UTILIZATION:.0%} allowed")
+    print(f"  time with no kernel running: {100 - statistics.fmean(busy):.1f}%")
 
 
 def run_gpu(cache: Path, sections: list[str]) -> None:
     model = checkpoint(GPU_SHAPE, cache)
     with contextlib.ExitStack() as stack:
-        with peak_of(private_bytes, 0.05) as peak:
+        with readings(private_bytes, 0.05) as memory:
             start = time.perf_counter()
             server = stack.enter_context(serve(model, *GPU_FLAGS))
             first = {"prompt": [1], "max_tokens": 1}
             server.http.post("/v1/completions", json=first).raise_for_status()
             print(f"cold: {time.perf_counter() - start:.1f} s")
-        print(f"  peak private host memory: {peak() / 1e9:.2f} GB")
+        print(f"  peak private host memory: {max(memory) / 1e9:.2f} GB")
         print(server.log(), end="", file=sys.stderr)
         check_finite(server)
         if "serve" in sections:
@@ -189,6 +195,23 @@ def run_fp8() -> None:
         print(f"128 in and 128 out, FP8 with FP8 KV: {short['output_tokens_per_second']:.0f} tok/s")
 
 
+def run_samplers() -> None:
+    """A batch of 64, of which one request has the samplers named."""
+    every = EVERY_SAMPLER | {"skew": 0.1}
+    # With no cut before them, the costliest stages see the whole vocabulary.
+    wide = every | {"top_k": 0, "top_p": 0.9999, "top_a": 1e-6, "min_p": 1e-9, "nsigma": 20}
+    with serve(GPU_SHAPE, *GPU_FLAGS, "--load-format", "dummy") as server:
+        for seed, (name, fields) in enumerate(
+            {"none": {}, "all": every, "all, wide": wide}.items()
+        ):
+            request = {"prompt": random_tokens(128, seed), "max_tokens": 4096, "ignore_eos": True}
+            with running(server, [request | fields]):
+                others = bench(
+                    server, input_len=128, output_len=256, num_prompts=63, max_concurrency=63
+                )
+            print(f"samplers, {name}: {others['time_per_output_token_ms']['p50']:.2f} ms a token")
+
+
 def run_placement() -> None:
     tool = REPOSITORY / "build/test-bin/placement_bench"
     print(output_of(tool, "latency"), end="")
@@ -212,7 +235,16 @@ def run_cpu(cache: Path) -> None:
 
 
 def main() -> None:
-    on_gpu = ["kernels", "serve", "load", "quantized", "fp8", "deterministic", "handoff"]
+    on_gpu = [
+        "kernels",
+        "serve",
+        "load",
+        "quantized",
+        "fp8",
+        "samplers",
+        "deterministic",
+        "handoff",
+    ]
     anywhere = ["placement", "routing", "cpu", "speculation"]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument(
@@ -242,6 +274,8 @@ def main() -> None:
         run_quantized()
     if "fp8" in sections:
         run_fp8()
+    if "samplers" in sections:
+        run_samplers()
     if "deterministic" in sections:
         run_deterministic(arguments.checkpoints)
     if "placement" in sections:

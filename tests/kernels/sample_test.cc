@@ -31,6 +31,7 @@ struct SampleCase {
   SampleParams params;
   Logits logits = Logits::kPeaked;
   bool biased = false;
+  bool chained = false;
 };
 
 std::string Describe(const SampleRow& row) {
@@ -47,6 +48,7 @@ class SampleTest : public OpTest {
   SampleRow MakeRow(const SampleCase& test, int vocabulary) {
     SampleRow row{.logits = random_.Floats(vocabulary, 1.5F), .params = test.params};
     row.params.seed = ChoiceSeed(random_.Below(1 << 30), 0);
+    if (test.chained) row.chain.emplace();
     std::vector<int32_t> contenders = random_.Integers(10, vocabulary);
     contenders.insert(contenders.end(), {0, vocabulary - 1});
     if (test.logits != Logits::kFlat) {
@@ -80,6 +82,7 @@ class SampleTest : public OpTest {
     std::vector<SampleParams> all_params;
     std::vector<LogitBias> biases;
     std::vector<int32_t> tokens;
+    std::vector<ChainParams> chains;
     for (const SampleRow& row : rows) {
       std::copy(row.logits.begin(), row.logits.end(), logits[std::ssize(all_params)].data());
       SampleParams& params = all_params.emplace_back(row.params);
@@ -91,7 +94,11 @@ class SampleTest : public OpTest {
       biases.insert(biases.end(), row.biases.begin(), row.biases.end());
       tokens.insert(tokens.end(), row.prompt.begin(), row.prompt.end());
       tokens.insert(tokens.end(), row.output.begin(), row.output.end());
-      tokens.push_back(-1);
+      tokens.push_back(params.source == TokenSource::kTable ? row.prompt.back() : -1);
+      if (!row.chain) continue;
+      params.source = TokenSource::kTable;
+      chains.push_back(*row.chain);
+      chains.back().row = chains.back().state_index = std::ssize(all_params) - 1;
     }
 
     const DeviceMatrix device_logits(backend(), DType::kF32, logits);
@@ -100,12 +107,18 @@ class SampleTest : public OpTest {
     const DeviceArray token_table(backend(), tokens);
     const DeviceArray<SampleResult> device_results(backend(), rows.size());
     const DeviceArray<float> scratch(backend(), logits.values.size());
+    const DeviceArray device_chains(backend(), chains);
+    const DeviceArray<float> states(backend(), rows.size());
     backend().Sample({.logits = device_logits.view(),
                       .params = device_params.data(),
                       .biases = device_biases.data(),
                       .token_table = token_table.data(),
                       .results = device_results.data(),
-                      .scratch = scratch.data()});
+                      .scratch = scratch.data(),
+                      .chains = {.count = static_cast<int>(chains.size()),
+                                 .params = device_chains.data(),
+                                 .states = states.data(),
+                                 .num_at_once = logits.rows / kChainScratchRows}});
 
     std::vector<SampleResult> results = device_results.Read();
     for (size_t i = 0; i < rows.size(); ++i) {
@@ -219,6 +232,75 @@ TEST_P(SampleTest, ReportsLogprobsOfTheLogitsAsGiven) {
          {{.temperature = 1, .num_logprobs = kMaxTopLogprobs}, Logits::kMasked},
          {.params = {.repetition_penalty = 2, .temperature = 0.5F, .top_k = 2, .num_logprobs = 5},
           .biased = true}});
+}
+
+TEST_P(SampleTest, ReportsATokenThatIsGiven) {
+  SampleRow row = MakeRow({{.num_logprobs = 3}}, kSmallVocabulary);
+  row.prompt.push_back(77);
+  SampleRow given = row;
+  given.params.source = TokenSource::kTable;
+  row.biases = {{77, 100}};
+  const SampleResult result = Run({given}).front();
+  ABSL_EXPECT_OK(CheckSample(row, result));
+}
+
+// The further stages are compared with their references end to end.
+TEST_P(SampleTest, AChainHasThePlainStagesToo) {
+  Check({{.logits = Logits::kTied, .chained = true},
+         {{.temperature = 1}},
+         {.params = {.temperature = 3, .top_k = 400, .top_p = 0.5F},
+          .logits = Logits::kFlat,
+          .chained = true},
+         {.params = {.temperature = 2, .top_k = 3}, .logits = Logits::kTied, .chained = true},
+         {.params = {.temperature = 1, .min_p = 0.3F}, .logits = Logits::kMasked, .chained = true},
+         {.params = {.repetition_penalty = 1.1F,
+                     .frequency_penalty = -0.3F,
+                     .presence_penalty = -0.5F,
+                     .temperature = 1.5F,
+                     .num_logprobs = 3},
+          .biased = true,
+          .chained = true}});
+}
+
+TEST_P(SampleTest, AChainStaysInTheVocabularyWhateverItIsGiven) {
+  std::vector<SampleRow> rows;
+  for (const float level : {1e-30F, 0.5F, 3e38F}) {
+    const float share = std::min(level, 0.999F);
+    const SampleCase test = {{.temperature = 1e-5F, .top_k = 500, .top_p = share, .min_p = share}};
+    for (const float value : {NAN, INFINITY, -INFINITY, 3e38F, -3e38F}) {
+      for (const int stride : {1, 7, kSmallVocabulary}) {
+        SampleRow& row = rows.emplace_back(MakeRow(test, kSmallVocabulary));
+        for (int i = 0; i < kSmallVocabulary; i += stride) row.logits[i] = value;
+        row.chain = {.dry_multiplier = level,
+                     .dry_base = 1 + level,
+                     .no_repeat_ngram_size = 1,
+                     .dynatemp_max = level,
+                     .dynatemp_exponent = level,
+                     .nsigma = level,
+                     .top_a = level,
+                     .tfs = share,
+                     .eta_cutoff = share,
+                     .epsilon_cutoff = share,
+                     .typical_p = share,
+                     .smoothing_factor = level,
+                     .smoothing_curve = level,
+                     .xtc_threshold = share,
+                     .xtc_probability = 1,
+                     .skew = level,
+                     .mirostat = true,
+                     .mirostat_mu = -level,
+                     .mirostat_tau = 1000,
+                     .mirostat_eta = 1000};
+        // Each stage comes first in some row, before the others have narrowed it.
+        std::ranges::rotate(row.chain->stages,
+                            row.chain->stages.begin() + rows.size() % kNumStages);
+      }
+    }
+  }
+  for (const SampleResult& result : Run(rows)) {
+    EXPECT_TRUE(result.token >= 0 && result.token < kSmallVocabulary) << result.token;
+    EXPECT_TRUE(std::isfinite(result.mirostat_mu));
+  }
 }
 
 TEST_P(SampleTest, HandlesEqualLogitsAndALoneSurvivor) {

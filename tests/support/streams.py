@@ -18,6 +18,33 @@ from tests.support.server import REQUEST_SECONDS, Server, wait_until
 
 Json = dict[str, Any]
 
+# All but skew, whose draws tests can predict only as a distribution.
+EVERY_SAMPLER: Json = {
+    "dry_multiplier": 0.8,
+    "repetition_penalty": 1.02,
+    "frequency_penalty": 0.1,
+    "presence_penalty": 0.2,
+    "no_repeat_ngram_size": 4,
+    "dynatemp_min": 1.0,
+    "dynatemp_max": 3.0,
+    "dynatemp_exponent": 0.8,
+    "nsigma": 7.0,
+    "top_k": 200,
+    "top_p": 0.99,
+    "top_a": 0.02,
+    "min_p": 0.005,
+    "tfs": 0.995,
+    "eta_cutoff": 0.002,
+    "epsilon_cutoff": 0.001,
+    "typical_p": 0.97,
+    "smoothing_factor": 0.3,
+    "xtc_probability": 0.5,
+    "mirostat_mode": 2,
+    "mirostat_tau": 3.0,
+    "mirostat_eta": 0.3,
+    "custom_token_bans": [ord("b")],
+}
+
 
 @dataclass
 class Choice:

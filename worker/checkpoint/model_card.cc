@@ -77,6 +77,18 @@ absl::Status AddEosTokens(const Config& config, v1::ModelCard& card) {
   return absl::OkStatus();
 }
 
+// bad_words_ids is a list of sequences. Only a client that asks for them gets them banned, so what
+// is not one token of the model's is passed over.
+void AddBadTokens(const Config& config, v1::ModelCard& card) {
+  const Json* words = FindMember(config.object(), "bad_words_ids");
+  if (words == nullptr || !words->is_array()) return;
+  for (const Json& word : *words) {
+    if (!word.is_array() || word.size() != 1) continue;
+    const int32_t id = JsonAs<int32_t>(word.front(), "bad_words_ids").value_or(-1);
+    if (id >= 0 && id < card.vocab_size()) card.add_bad_token_ids(id);
+  }
+}
+
 // The fields that vLLM takes; like it, this does not look at do_sample. A bad value is refused
 // here, or it would fail every request that leaves the field unset.
 absl::StatusOr<v1::SamplingParams> ReadDefaultSampling(const Config& generation) {
@@ -129,6 +141,7 @@ absl::Status AddFolder(const std::filesystem::path& folder, const std::string& c
   ABSL_ASSIGN_OR_RETURN(const Config generation,
                         Config::ReadOptional(folder / "generation_config.json"));
   ABSL_RETURN_IF_ERROR(AddGeneration(generation, card));
+  AddBadTokens(generation.Has("bad_words_ids") ? generation : config, card);
   return AddEosTokens(config, card);
 }
 

@@ -50,8 +50,8 @@ Executor::Executor(const ModelSpec& spec, const DecoderLimits& limits, Backend& 
       decoder_(decoder),
       max_staged_tokens_(limits.max_model_len +
                          kStagedTokensPerBudgetToken * limits.max_num_tokens),
-      max_input_bytes_(
-          MaxStepBytes(limits.max_num_tokens, limits.max_num_seqs, limits.max_model_len)) {}
+      max_input_bytes_(MaxStepBytes(limits.max_num_tokens, limits.max_num_seqs,
+                                    limits.max_model_len, spec.vocab_size)) {}
 
 Executor::~Executor() { backend_.Synchronize(); }
 
@@ -63,7 +63,8 @@ absl::Status Executor::AllocateBuffers() {
   ABSL_ASSIGN_OR_RETURN(inputs_, backend_.Allocate(max_input_bytes_));
   ABSL_ASSIGN_OR_RETURN(results_, backend_.Allocate(result_bytes));
   ABSL_ASSIGN_OR_RETURN(sample_scratch_,
-                        backend_.Allocate(num_rows * spec_.vocab_size * sizeof(float)));
+                        backend_.Allocate(sizeof(float) * num_scratch_rows() * spec_.vocab_size));
+  ABSL_ASSIGN_OR_RETURN(sampler_states_, backend_.Allocate(num_rows * sizeof(float)));
   // Sampling leaves the fields that nobody asked for unwritten, and they are copied all the same.
   backend_.Zero(results_.get(), result_bytes);
   for (Staging& staging : staging_) {
@@ -125,6 +126,8 @@ void Executor::RunDummyStep(int num_seqs, int tokens_per_seq) {
     plan.entries.push_back(
         {.sequence = &sequence, .num_tokens = tokens_per_seq, .admitted = true, .samples = true});
   }
+  // So that the kernel for chains is loaded too.
+  sequences[0].chain = std::make_shared<SequenceChain>(SequenceChain{.outlasts_min_length = true});
   Launch(Pack(plan));
   oldest_step().Wait();
   Finish();
@@ -160,9 +163,8 @@ StepCommand Executor::Pack(const StepPlan& plan) {
     step.shape = StepShape::Decode(graphs_.lower_bound(plan.num_tokens)->first);
   }
   void* inputs = NextStaging().inputs.get();
-  const PackedStep packed = PackStep(plan, step.shape, limits_.max_model_len, inputs);
-  step.inputs = {static_cast<const std::byte*>(inputs), packed.size_bytes};
-  step.biases_offset = packed.biases;
+  step.sampling = PackStep(plan, step.shape, limits_.max_model_len, inputs);
+  step.inputs = {static_cast<const std::byte*>(inputs), step.sampling.end()};
   return step;
 }
 
@@ -198,18 +200,26 @@ void Executor::Compute(const StepCommand& step, Staging& staging) {
   if (decode != nullptr) decode->graph->Launch();
   const Matrix logits = decode != nullptr ? decode->logits : Forward(step.shape);
   if (step.num_samples == 0) return;
+  Sample(step, logits);
+  backend_.CopyToHost(staging.results.get(), results_.get(),
+                      step.num_samples * sizeof(SampleResult));
+}
 
-  // Every rank has the same logits and so draws the same tokens, which keeps their tables equal.
+// Every rank has the same logits and so draws the same tokens, which keeps their tables equal.
+void Executor::Sample(const StepCommand& step, const Matrix& logits) {
   backend_.Sample({
       .logits = logits.Top(step.num_samples),
       .params = ArrayAt<SampleParams>(inputs_.get(), StepLayout(step.shape).sample_params),
-      .biases = ArrayAt<LogitBias>(inputs_.get(), step.biases_offset),
+      .biases = ArrayAt<LogitBias>(inputs_.get(), step.sampling.biases),
       .token_table = token_table(),
       .results = static_cast<SampleResult*>(results_.get()),
       .scratch = static_cast<float*>(sample_scratch_.get()),
+      .chains = {.count = step.sampling.num_chains,
+                 .params = ArrayAt<ChainParams>(inputs_.get(), step.sampling.chains),
+                 .token_sets = ArrayAt<uint32_t>(inputs_.get(), step.sampling.token_sets),
+                 .states = static_cast<float*>(sampler_states_.get()),
+                 .num_at_once = num_scratch_rows() / kChainScratchRows},
   });
-  backend_.CopyToHost(staging.results.get(), results_.get(),
-                      step.num_samples * sizeof(SampleResult));
 }
 
 void Executor::UploadTokens(const StepCommand& step, Staging& staging) {

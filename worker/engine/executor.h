@@ -6,6 +6,7 @@
 // Called by the thread that drives the back end. The back end and the decoder must outlive it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -47,9 +48,9 @@ struct StepCommand {
   // Without sequences if the step only copies.
   StepShape shape;
   int num_samples = 0;
-  // What PackStep wrote, and where its logit biases start.
+  // What PackStep wrote and returned.
   std::span<const std::byte> inputs;
-  size_t biases_offset = 0;
+  SamplingLayout sampling;
 };
 
 class Executor {
@@ -115,6 +116,8 @@ class Executor {
   void Compute(const StepCommand& step, Staging& staging);
   void UploadTokens(const StepCommand& step, Staging& staging);
   Matrix Forward(const StepShape& shape);
+  void Sample(const StepCommand& step, const Matrix& logits);
+  int num_scratch_rows() const { return std::max(limits_.max_num_seqs, kChainScratchRows); }
   void RunDummyStep(int num_seqs, int tokens_per_seq);
   int32_t* token_table() const { return static_cast<int32_t*>(token_table_.get()); }
 
@@ -130,6 +133,7 @@ class Executor {
   Buffer inputs_;
   Buffer results_;
   Buffer sample_scratch_;
+  Buffer sampler_states_;  // [max_num_seqs]
   Buffer kv_storage_;
   KvPool kv_pool_;
   Buffer host_tier_;                   // [slots][kv_pool_.block_bytes()]

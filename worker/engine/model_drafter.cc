@@ -74,6 +74,7 @@ void ModelDrafter::Propose(std::span<Draft> drafts) {
     SequenceRequest request = static_cast<const SequenceRequest&>(*draft.sequence);
     request.max_length = max_length;
     request.sampling.num_logprobs = -1;
+    request.num_prompt_logprobs = -1;
     drafts_by_id[scheduler_.Submit(std::move(request))] = &draft;
   }
 

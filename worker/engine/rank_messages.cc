@@ -69,7 +69,10 @@ void WriteStep(const StepCommand& step, ranks::Step& message) {
   message.set_num_samples(step.num_samples);
   message.set_inputs(
       std::string_view(reinterpret_cast<const char*>(step.inputs.data()), step.inputs.size()));
-  message.set_biases_offset(step.biases_offset);
+  message.set_biases_offset(step.sampling.biases);
+  message.set_token_sets_offset(step.sampling.token_sets);
+  message.set_chains_offset(step.sampling.chains);
+  message.set_num_chains(step.sampling.num_chains);
 }
 
 ReceivedStep::ReceivedStep(const ranks::Step& message)
@@ -82,7 +85,10 @@ ReceivedStep::ReceivedStep(const ranks::Step& message)
                          .num_logit_rows = message.num_logit_rows()},
                .num_samples = message.num_samples(),
                .inputs = std::as_bytes(std::span(message.inputs())),
-               .biases_offset = message.biases_offset()} {
+               .sampling = {.biases = message.biases_offset(),
+                            .token_sets = message.token_sets_offset(),
+                            .chains = message.chains_offset(),
+                            .num_chains = message.num_chains()}} {
   for (const ranks::Step::Upload& upload : message.uploads()) {
     command_.uploads.push_back({upload.row(), upload.tokens(), upload.position()});
   }

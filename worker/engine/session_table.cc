@@ -15,8 +15,7 @@ constexpr float kLowestLogprob = -9999;
 
 float Finite(float logprob) { return std::isfinite(logprob) ? logprob : kLowestLogprob; }
 
-void AddLogprobs(const SampleResult& result, int num_top, v1::SequenceOutput& output) {
-  v1::SampledLogprobs& logprobs = *output.add_logprobs();
+void WriteLogprobs(const SampleResult& result, int num_top, v1::SampledLogprobs& logprobs) {
   logprobs.set_logprob(Finite(result.logprob));
   for (int rank = 0; rank < num_top; ++rank) {
     logprobs.add_top_token_ids(result.top_tokens[rank]);
@@ -78,13 +77,15 @@ void SessionTable::Submit(Session& session, const v1::Submit& submit, std::optio
     *output.mutable_error() = ToSequenceError(request.status());
     return;
   }
-  const int num_logprobs = request->sampling.num_logprobs;
+  Route route = {.session = &session,
+                 .router_id = router_id,
+                 .num_logprobs = request->sampling.num_logprobs,
+                 .num_prompt_logprobs = request->num_prompt_logprobs,
+                 .chain = request->chain,
+                 .queued_since = now};
   const SequenceId id = scheduler_.Submit(*std::move(request), lease);
   session.sequences[router_id] = id;
-  routes_[id] = {.session = &session,
-                 .router_id = router_id,
-                 .num_logprobs = num_logprobs,
-                 .queued_since = now};
+  routes_[id] = std::move(route);
 }
 
 bool SessionTable::Cancel(Session& session, uint64_t router_id) {
@@ -115,13 +116,24 @@ void SessionTable::OnCommitted(std::span<const TokenOutput> outputs,
   for (const TokenOutput& token : outputs) {
     Route& route = routes_.at(token.id);
     const SampleResult& result = results[token.sample_index];
+    if (token.is_of_prompt) {
+      WriteLogprobs(result, route.num_prompt_logprobs, *route.prompt_logprobs.Add());
+      continue;
+    }
     auto& reported = *route.session->report.mutable_outputs();
     if (std::exchange(previous, token.id) != token.id) reported.Add();
     v1::SequenceOutput& output = *reported.rbegin();
     output.set_sequence_id(route.router_id);
     output.add_token_ids(result.token);
-    if (route.num_logprobs >= 0) AddLogprobs(result, route.num_logprobs, output);
-    if (route.admission) *output.mutable_admission() = *std::exchange(route.admission, {});
+    if (route.num_logprobs >= 0) WriteLogprobs(result, route.num_logprobs, *output.add_logprobs());
+    if (route.admission) {
+      *output.mutable_admission() = *std::exchange(route.admission, {});
+      output.mutable_prompt_logprobs()->Swap(&route.prompt_logprobs);
+    }
+    if (route.chain != nullptr && route.chain->params.mirostat) {
+      route.chain->params.mirostat_mu = result.mirostat_mu;
+      output.set_mirostat_mu(result.mirostat_mu);
+    }
     if (token.finish == Finish::kNone) continue;
     output.set_finish_reason(token.finish == Finish::kStop ? v1::FINISH_REASON_STOP
                                                            : v1::FINISH_REASON_LENGTH);

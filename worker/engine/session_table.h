@@ -10,6 +10,7 @@
 #include <chrono>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -96,10 +97,13 @@ class SessionTable {
     Session* session = nullptr;
     uint64_t router_id = 0;
     int num_logprobs = -1;
+    int num_prompt_logprobs = -1;
+    std::shared_ptr<SequenceChain> chain;
     // Until the sequence is first admitted.
     std::optional<Time> queued_since;
     // From then until its first token.
     std::optional<v1::Admission> admission;
+    google::protobuf::RepeatedPtrField<v1::SampledLogprobs> prompt_logprobs;
   };
 
   void Submit(Session& session, const v1::Submit& submit, std::optional<HoldId> lease, Time now);

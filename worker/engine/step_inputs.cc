@@ -66,32 +66,7 @@ int PackBatch(const StepPlan& plan, const StepShape& shape, int row_length, void
   return num_blocks;
 }
 
-// Returns the number of biases.
-int PackSampling(const StepPlan& plan, int row_length, SampleParams* params, LogitBias* biases) {
-  int num_biases = 0;
-  for (const StepEntry& entry : plan.entries) {
-    if (!entry.samples) continue;
-    const Sequence& sequence = *entry.sequence;
-    SampleParams& row = *params++;
-    row = sequence.sampling;
-    row.token_start = sequence.row * row_length;
-    row.position = entry.start + entry.num_tokens - entry.num_drafted;
-    row.num_prompt_tokens = sequence.num_prompt_tokens;
-    row.bias_start = num_biases;
-    row.num_biases = static_cast<int>(sequence.biases.size());
-    std::ranges::copy(sequence.biases, biases + num_biases);
-    num_biases += row.num_biases;
-    // A draw replaces the drafted token at its position, which later rows read for their penalties.
-    // Whichever they see is the same token, or else their own draws are dropped.
-    for (int offset = 1; offset <= entry.num_drafted; ++offset, ++params) {
-      *params = row;
-      params->position += offset;
-    }
-  }
-  return num_biases;
-}
-
-size_t BiasesOffset(const StepLayout& layout, size_t num_blocks) {
+size_t SamplingOffset(const StepLayout& layout, size_t num_blocks) {
   return RoundUp(layout.block_tables + num_blocks * sizeof(int32_t), kAlignment);
 }
 
@@ -124,21 +99,20 @@ StepLayout::StepLayout(const StepShape& shape) {
   block_tables = end;
 }
 
-size_t MaxStepBytes(int max_num_tokens, int max_num_seqs, int max_model_len) {
+size_t MaxStepBytes(int max_num_tokens, int max_num_seqs, int max_model_len, int vocab_size) {
   const StepLayout layout(
       {.num_tokens = max_num_tokens, .num_seqs = max_num_seqs, .num_logit_rows = max_num_seqs});
   const size_t num_seqs = max_num_seqs;
-  return BiasesOffset(layout, num_seqs * CeilDiv(max_model_len, kBlockSize)) +
-         num_seqs * kMaxLogitBiases * sizeof(LogitBias);
+  return SamplingOffset(layout, num_seqs * CeilDiv(max_model_len, kBlockSize)) +
+         MaxSamplingBytes(max_num_seqs, vocab_size);
 }
 
-PackedStep PackStep(const StepPlan& plan, const StepShape& shape, int row_length, void* buffer) {
+SamplingLayout PackStep(const StepPlan& plan, const StepShape& shape, int row_length,
+                        void* buffer) {
   const StepLayout layout(shape);
-  const size_t biases = BiasesOffset(layout, PackBatch(plan, shape, row_length, buffer));
-  const int num_biases =
-      PackSampling(plan, row_length, ArrayAt<SampleParams>(buffer, layout.sample_params),
-                   ArrayAt<LogitBias>(buffer, biases));
-  return {.biases = biases, .size_bytes = biases + num_biases * sizeof(LogitBias)};
+  const size_t offset = SamplingOffset(layout, PackBatch(plan, shape, row_length, buffer));
+  return PackSampling(plan, row_length, ArrayAt<SampleParams>(buffer, layout.sample_params),
+                      static_cast<std::byte*>(buffer), offset);
 }
 
 Batch BatchAt(void* buffer, const StepShape& shape) {

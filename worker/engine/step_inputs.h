@@ -6,11 +6,10 @@
 #include <cstdint>
 
 #include "kernels/ops.h"
+#include "worker/engine/step_sampling.h"
 #include "worker/scheduler/sequence.h"
 
 namespace baton {
-
-inline constexpr int kMaxLogitBiases = 1024;  // Per sequence.
 
 // The sizes of a step, padding included.
 struct StepShape {
@@ -25,7 +24,7 @@ struct StepShape {
 };
 
 // Where each array starts, in bytes. It depends on the shape alone, so a graph may keep the
-// addresses. The block tables are ragged, so they come last, and the logit biases after them.
+// addresses. The block tables are ragged, so they come last, and a SamplingLayout after them.
 struct StepLayout {
   explicit StepLayout(const StepShape& shape);
 
@@ -46,17 +45,12 @@ T* ArrayAt(void* buffer, size_t offset) {
 }
 
 // The size of a buffer that holds any step within these limits.
-size_t MaxStepBytes(int max_num_tokens, int max_num_seqs, int max_model_len);
-
-struct PackedStep {
-  size_t biases = 0;  // Where they start, in bytes.
-  size_t size_bytes = 0;
-};
+size_t MaxStepBytes(int max_num_tokens, int max_num_seqs, int max_model_len, int vocab_size);
 
 // Writes a step that has just been planned into host memory. `shape` is the plan's own or, if all
 // its entries have one token besides their drafts, a Decode of at least as many tokens. Row r of
-// the token table starts at r * row_length.
-PackedStep PackStep(const StepPlan& plan, const StepShape& shape, int row_length, void* buffer);
+// the token table starts at r * row_length. The step ends where its sampling does.
+SamplingLayout PackStep(const StepPlan& plan, const StepShape& shape, int row_length, void* buffer);
 
 // The batch inside a packed buffer, or inside a copy of it.
 Batch BatchAt(void* buffer, const StepShape& shape);

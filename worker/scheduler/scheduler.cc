@@ -100,7 +100,8 @@ void Scheduler::PlanEntries(StepPlan& plan) {
   // Once one has gone without, no newcomer behind it may take the blocks that it is waiting for.
   bool admitting = true;
   int num_visited = 0;
-  for (auto next = running_.begin(); plan.num_tokens < config_.max_num_batched_tokens;) {
+  for (auto next = running_.begin(); plan.num_tokens < config_.max_num_batched_tokens &&
+                                     plan.num_samples < config_.max_num_seqs;) {
     const bool admits = admitting && !waiting_.empty() &&
                         (next == running_.end() || waiting_.begin()->first < next->first);
     if (!admits && next == running_.end()) return;
@@ -111,7 +112,9 @@ void Scheduler::PlanEntries(StepPlan& plan) {
     admitting = admitting && (runs || complete);
     num_visited += runs || !admits;
     if (runs) {
-      const int left = config_.max_num_batched_tokens - plan.num_tokens;
+      int left = config_.max_num_batched_tokens - plan.num_tokens;
+      // Each token that is scored takes a row of logits, of which there is one for each sequence.
+      if (sequence.is_scoring()) left = std::min(left, config_.max_num_seqs - plan.num_samples);
       AddEntry(sequence, admits, std::max(1, left - (num_running() - num_visited)), plan);
     }
     next = running_.upper_bound(sequence.rank());
@@ -124,13 +127,17 @@ void Scheduler::AddEntry(Sequence& sequence, bool admitted, int budget, StepPlan
   const int num_tokens = std::min(remaining, budget);
   CHECK_GT(num_tokens, 0);
   const bool samples = num_tokens == remaining;
+  const int num_scored =
+      sequence.is_scoring() ? std::max(0, start + num_tokens - samples - sequence.num_scored) : 0;
   plan.entries.push_back({.sequence = &sequence,
                           .start = start,
                           .num_tokens = num_tokens,
                           .admitted = admitted,
-                          .samples = samples});
+                          .samples = samples,
+                          .num_scored = num_scored});
   plan.num_tokens += num_tokens;
-  plan.num_samples += samples;
+  plan.num_samples += num_scored + samples;
+  sequence.num_scored += num_scored;
   if (sequence.num_prefill_tokens > 0) {
     sequence.num_prefill_tokens -= num_tokens;
     plan.num_prefill_tokens += num_tokens;
@@ -249,6 +256,7 @@ std::span<const BlockHash> Scheduler::ReusableHashes(const Sequence& sequence) c
   // The last token is always computed, for its logits, and a shared block is never written to.
   int count = (static_cast<int>(sequence.tokens.size()) - 1) / kBlockSize;
   if (!config_.enable_prefix_caching) count = std::min(count, sequence.num_own_blocks);
+  if (sequence.is_scoring()) count = std::min(count, sequence.num_scored / kBlockSize);
   return std::span(sequence.block_hashes).first(count);
 }
 
@@ -292,6 +300,9 @@ std::vector<TokenOutput> Scheduler::Commit(std::span<const int32_t> tokens) {
     Sequence& sequence = *entry.sequence;
     const Rank rank = sequence.rank();
     const int next_sample_index = sample_index + entry.num_samples();
+    for (int count = 0; count < entry.num_scored && !ended_.contains(rank); ++count) {
+      outputs.push_back({.id = rank.id, .sample_index = sample_index++, .is_of_prompt = true});
+    }
     if (entry.samples && !ended_.contains(rank)) {
       if (entry.num_drafted > 0) {
         const int num_accepted =
@@ -318,7 +329,7 @@ std::vector<TokenOutput> Scheduler::Commit(std::span<const int32_t> tokens) {
   }
   num_prefill_tokens_ -= plan.num_prefill_tokens;
   counters_.prefill_tokens += plan.num_prefill_tokens;
-  counters_.generation_tokens += std::ssize(outputs);
+  counters_.generation_tokens += std::ranges::count(outputs, false, &TokenOutput::is_of_prompt);
   ++counters_.steps;
   in_flight_.pop_front();
   return outputs;

@@ -27,8 +27,8 @@ int NumHiddenTokens(const Sequence& sequence) { return sequence.num_unseen_token
 void Scheduler::AddDrafts(StepPlan& plan) {
   const SpeculationConfig& config = config_.speculation;
   const int num_entries = static_cast<int>(plan.entries.size());
-  const int room =
-      std::min(config_.max_num_batched_tokens - plan.num_tokens, config.max_num_rows - num_entries);
+  const int room = std::min(config_.max_num_batched_tokens - plan.num_tokens,
+                            config.max_num_rows - std::max(num_entries, plan.num_samples));
   if (room <= 0 || num_entries > config.max_batch_size) return;
   const double break_even = config.BreakEven(plan.num_tokens);
 

@@ -15,6 +15,7 @@ void Scheduler::CheckInvariants() const {
   int64_t num_prefill_tokens = 0;
   for (const StepPlan& plan : in_flight_) {
     CHECK_LE(plan.num_tokens, config_.max_num_batched_tokens);
+    CHECK_LE(plan.num_samples, std::max(config_.max_num_seqs, config_.speculation.max_num_rows));
     for (const StepEntry& entry : plan.entries) ++num_steps[entry.sequence];
     num_prefill_tokens += plan.num_prefill_tokens;
   }

@@ -3,6 +3,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -25,6 +26,22 @@ struct Rank {
   friend std::strong_ordering operator<=>(const Rank&, const Rank&) = default;
 };
 
+// As in sampler_chain_params.h. Empty is no set.
+using TokenSet = std::vector<uint32_t>;
+
+// What a sequence has if its SampleParams do not say it all.
+struct SequenceChain {
+  // Whoever sees a result updates mirostat_mu, before the next step is planned.
+  ChainParams params;
+  TokenSet breakers;
+  TokenSet allowed;
+  // The same without the stop tokens, for as long as the sequence is shorter than min_length.
+  TokenSet allowed_early;
+  int min_length = 0;
+  // If not, the SampleParams suffice from then on.
+  bool outlasts_min_length = false;
+};
+
 // One choice of a request, new or resumed.
 struct SequenceRequest {
   // The prompt, then any output so far. Not empty, and shorter than max_length.
@@ -35,10 +52,14 @@ struct SequenceRequest {
   absl::flat_hash_set<int32_t> stop_tokens;
   BlockHash root_hash;
   int priority = 0;  // Lower goes first.
+  // If not -1, each token of the prompt but the first is scored, with this many of the best. Only
+  // for a sequence without output.
+  int num_prompt_logprobs = -1;
 
   // Only carried for the executor, which fills in the fields that say where things lie.
   SampleParams sampling;
   std::vector<LogitBias> biases;
+  std::shared_ptr<SequenceChain> chain;  // Optional.
 };
 
 inline constexpr int kNoRow = -1;
@@ -59,6 +80,8 @@ struct Sequence : SequenceRequest {
   // How many blocks it was handed, or has computed. It may reuse them without prefix caching.
   int num_own_blocks = 0;
   DraftRecord draft_record;
+  // The first positions, whose logits have been planned to score the prompt's next token.
+  int num_scored = 0;
 
   // The rest is set at admission, and given up on preemption or at the end.
   int row = kNoRow;  // In the device's token table.
@@ -70,7 +93,12 @@ struct Sequence : SequenceRequest {
 
   Rank rank() const { return {priority, id}; }
   int length() const { return static_cast<int>(tokens.size()) + num_unseen_tokens; }
-  double draft_chance() const { return draft_record.Chance(static_cast<int>(tokens.size())); }
+  bool is_scoring() const { return num_prompt_logprobs >= 0 && num_scored < num_prompt_tokens - 1; }
+  // A step draws a draft's tokens side by side, but each of mirostat's depends on the last.
+  double draft_chance() const {
+    if (chain != nullptr && chain->params.mirostat) return 0;
+    return draft_record.Chance(static_cast<int>(tokens.size()));
+  }
 };
 
 // One sequence's share of a step: the tokens at positions [start, start + num_tokens).
@@ -85,9 +113,11 @@ struct StepEntry {
   // Its last tokens are guesses, from this place in StepPlan::drafted. Each adds a sample.
   int num_drafted = 0;
   int first_drafted = 0;
+  // Tokens of the prompt that it scores. Their samples come first.
+  int num_scored = 0;
 
   // They are of its last tokens.
-  int num_samples() const { return samples ? 1 + num_drafted : 0; }
+  int num_samples() const { return num_scored + (samples ? 1 + num_drafted : 0); }
 };
 
 struct StepPlan {
@@ -107,12 +137,13 @@ struct StepPlan {
 
 enum class Finish : uint8_t { kNone, kStop, kLength };
 
-// A token that a committed step added to a sequence. Those of one sequence are adjacent.
+// A token that a committed step added to a sequence, or scored. Those of one sequence are adjacent.
 struct TokenOutput {
   SequenceId id = 0;
   // Which of the step's samples it is.
   int sample_index = 0;
   Finish finish = Finish::kNone;
+  bool is_of_prompt = false;
 };
 
 }  // namespace baton

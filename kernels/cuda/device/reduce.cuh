@@ -46,4 +46,19 @@ __device__ inline T BlockReduce(T value, Op op) {
   return WarpReduce(LaneIndex() < blockDim.x / kWarpSize ? per_warp[LaneIndex()] : T{0}, op);
 }
 
+// The sum of `value` over this thread and those before it.
+template <typename T>
+__device__ inline T BlockPrefixSum(T value) {
+  __shared__ T per_warp[kWarpSize];
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (LaneIndex() >= distance) value += earlier;
+  }
+  __syncthreads();  // An earlier call may still be reading.
+  if (LaneIndex() == kWarpSize - 1) per_warp[WarpIndex()] = value;
+  __syncthreads();
+  return value + WarpReduce(LaneIndex() < WarpIndex() ? per_warp[LaneIndex()] : T{0}, Plus{});
+}
+
 }  // namespace baton::cuda

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -21,6 +22,7 @@ struct SampleRow {
   std::vector<int32_t> prompt;
   std::vector<int32_t> output;
   std::vector<LogitBias> biases;
+  std::optional<ChainParams> chain;  // CheckSample takes it to be the default one.
 
   int position() const { return static_cast<int>(prompt.size() + output.size()); }
 };

@@ -78,7 +78,7 @@ TEST(OpenAiRequestTest, NullNeutralAndUnknownFieldsSetNothing) {
       "model":null, "temperature":null, "max_tokens":null, "stop":null, "logprobs":null,
       "logit_bias":null, "stream":null, "stream_options":null, "guided_json":null, "tools":[],
       "tool_choice":"auto", "echo":false, "suffix":"", "best_of":1, "length_penalty":1.0,
-      "min_tokens":0, "modalities":["text"], "response_format":{"type":"text","json_schema":null},
+      "min_tokens":null, "modalities":["text"], "response_format":{"type":"text","json_schema":null},
       "user":null, "priority":null, "never_heard_of":{"a":[1]})");
   const auto chat = ParseChatRequest(body);
   ABSL_ASSERT_OK(chat);

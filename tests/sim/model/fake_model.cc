@@ -99,11 +99,15 @@ std::vector<int32_t> FakeDevice::RunOldestStep() {
   }
   std::vector<int32_t> tokens;
   for (const Work& work : step.work) {
-    if (!work.entry.samples) continue;
+    if (work.entry.num_samples() == 0) continue;
     uint64_t digest = 0;
     for (int position = 0; position < work.end(); ++position) {
       digest = SplitMix(digest, SecondLayer(work, position));
       if (position < work.end() - work.entry.num_samples()) continue;
+      if (position < work.end() - work.entry.num_samples() + work.entry.num_scored) {
+        tokens.push_back(rows_[work.row].at(position + 1));
+        continue;
+      }
       tokens.push_back(Sample(digest, work.seed, position + 1));
       rows_[work.row][position + 1] = tokens.back();
     }

@@ -93,6 +93,11 @@ TEST_F(ModelCardTest, KeepsEdgeValuesAndLeavesNullUnset) {
   EXPECT_TRUE(params.has_top_p());
 }
 
+TEST_F(ModelCardTest, KeepsTheBadWordsThatAreOneToken) {
+  dir_.Write("generation_config.json", R"({"bad_words_ids": [[3], [4, 5], [-1], 6, ["x"], [7]]})");
+  EXPECT_THAT(Card().bad_token_ids(), testing::ElementsAre(3, 7));
+}
+
 TEST_F(ModelCardTest, NamesTheFileAndTheFault) {
   const std::tuple<std::string_view, std::string_view, std::string_view> cases[] = {
       {"config.json", "[]", "must hold a JSON object"},

@@ -31,6 +31,20 @@ inline v1::Submit MakeSubmit(uint64_t id, int prompt_seed, int prompt_length, in
   return submit;
 }
 
+// With DRY, which reads the sequence, and perhaps mirostat, which has state.
+inline v1::SamplerChain MakeChain(bool mirostat) {
+  v1::SamplerChain chain;
+  for (int stage = 13; stage >= 0; --stage) chain.add_stages(stage);
+  chain.set_tfs(1);
+  chain.set_typical_p(1);
+  chain.set_dry_multiplier(0.1F);
+  chain.set_dry_base(1.1F);
+  chain.set_mirostat_tau(0.5F);
+  chain.set_mirostat_eta(0.5F);
+  if (mirostat) chain.set_mirostat_mu(9);
+  return chain;
+}
+
 inline v1::Fetch MakeFetch(uint64_t id, const v1::Submit& submit, const Engine& peer) {
   v1::Fetch fetch;
   fetch.set_fetch_id(id);

@@ -147,6 +147,21 @@ TEST_F(GroupTest, EveryRankChecksTheDraftsOfRankZero) {
   EXPECT_LT(stats.accepted_by_position[0], stats.drafts);
 }
 
+TEST_F(GroupTest, EveryRankRunsTheChainsAndScoresThePrompt) {
+  Client alone(Start());
+  ThreadGroup group(options_, 2, &gpus_);
+  ASSERT_THAT(group.status(), IsOk());
+  v1::Submit submit = MakeSubmit(1, 1, 30, 60);
+  v1::Sampler& sampler = *submit.mutable_sampler();
+  sampler.set_temperature(1);
+  sampler.set_prompt_logprobs(0);
+  *sampler.mutable_chain() = MakeChain(/*mirostat=*/true);
+  for (int token = 0; token < kVocabSize; token += 9) sampler.add_allowed_token_ids(token);
+  const v1::SequenceOutput output = Client(group.engine()).Run(submit);
+  ExpectSameOutput(output, alone.Run(submit));
+  EXPECT_EQ(output.prompt_logprobs_size(), 29);
+}
+
 TEST_F(GroupTest, TheTightestRankSetsTheCacheAndTheContext) {
   options_.kv_cache_tokens.reset();
   // Its libraries and its reserve take 559 MiB, and a block 4 KiB.

@@ -88,6 +88,7 @@ class RandomRun {
     Rank rank;
     std::vector<int32_t> tokens;
     size_t num_seen = 0;
+    size_t num_given = 0;
   };
 
   struct Handoff {
@@ -126,9 +127,14 @@ class RandomRun {
     request.tokens.resize(length);
     request.sampling.seed = Between(0, 1);
     if (Between(0, 1) == 0) request.stop_tokens = {kStopToken};
+    const bool scores = request.num_prompt_tokens == length && Between(0, 5) == 0;
+    if (scores) request.num_prompt_logprobs = 0;
     history_.push_back(ReferenceTokens(request));
     const SequenceId id = scheduler_.Submit(request, lease);
-    live_[id] = {{request.priority, id}, history_.back(), static_cast<size_t>(length)};
+    live_[id] = {{request.priority, id},
+                 history_.back(),
+                 static_cast<size_t>(scores ? 1 : length),
+                 static_cast<size_t>(length)};
     ++num_submitted_;
   }
 
@@ -214,6 +220,7 @@ class RandomRun {
     for (const TokenOutput& output : scheduler_.Commit(tokens)) {
       ASSERT_TRUE(live_.contains(output.id)) << "output after the end";
       Expectation& expected = live_[output.id];
+      ASSERT_EQ(output.is_of_prompt, expected.num_seen < expected.num_given);
       ASSERT_EQ(tokens[output.sample_index], expected.tokens[expected.num_seen++]);
       ASSERT_EQ(output.finish != Finish::kNone, expected.num_seen == expected.tokens.size());
       if (output.finish != Finish::kNone) live_.erase(output.id);

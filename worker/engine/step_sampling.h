@@ -1,0 +1,31 @@
+// Packs how a step's rows of logits are sampled. Pure functions; safe from any thread.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/ops.h"
+#include "worker/scheduler/sequence.h"
+
+namespace baton {
+
+inline constexpr int kMaxLogitBiases = 1024;  // Per sequence.
+
+// Where the ragged arrays start in a step's buffer, in bytes.
+struct SamplingLayout {
+  size_t biases = 0;
+  size_t token_sets = 0;
+  size_t chains = 0;
+  int num_chains = 0;
+
+  size_t end() const { return chains + num_chains * sizeof(ChainParams); }
+};
+
+// The most that those arrays take together.
+size_t MaxSamplingBytes(int max_num_rows, int vocab_size);
+
+// Writes a SampleParams for each of the plan's samples, and the ragged arrays into `buffer` from
+// `offset` on.
+SamplingLayout PackSampling(const StepPlan& plan, int row_length, SampleParams* params,
+                            std::byte* buffer, size_t offset);
+
+}  // namespace baton
