@@ -13,7 +13,7 @@ void SetLogprob(const Tokenizer& tokenizer, int32_t token_id, float logprob,
                 v1::TokenLogprob& out) {
   out.set_token_id(token_id);
   out.set_token_bytes(tokenizer.TokenBytes(token_id));
-  out.set_logprob(std::isfinite(logprob) ? logprob : kLowestLogprob);
+  out.set_logprob(FiniteLogprob(logprob));
 }
 
 void SetLogprobs(const Tokenizer& tokenizer, int32_t token_id, const v1::SampledLogprobs& sampled,
@@ -28,11 +28,13 @@ void SetLogprobs(const Tokenizer& tokenizer, int32_t token_id, const v1::Sampled
 }  // namespace
 
 ChoiceOutput::ChoiceOutput(const Tokenizer& tokenizer, const OutputOptions& options,
-                           std::span<const int32_t> prompt)
+                           const ChatReplyOptions& chat, std::span<const int32_t> prompt)
     : tokenizer_(&tokenizer),
       options_(&options),
+      marker_token_ids_(chat.marker_token_ids),
       detokenizer_(tokenizer, options.skip_special_tokens, prompt),
-      stop_matcher_(options.stop_strings, options.include_stop) {}
+      stop_matcher_(options.stop_strings, options.include_stop),
+      parser_(chat) {}
 
 int ChoiceOutput::Append(const v1::SequenceOutput& output, v1::Choice& choice) {
   const int num_tokens = output.token_ids_size();
@@ -49,8 +51,9 @@ int ChoiceOutput::Append(const v1::SequenceOutput& output, v1::Choice& choice) {
       }
       if (!options_->include_stop) break;
     }
-    choice.mutable_text()->append(stop_matcher_.Push(detokenizer_.Push(token_id)));
-    if (stop_matcher_.matched().has_value()) {
+    const bool is_marker = std::ranges::count(marker_token_ids_, token_id) > 0;
+    parser_.Push(stop_matcher_.Push(detokenizer_.Push(token_id, is_marker)), choice);
+    if (stop_matcher_.matched().has_value() || parser_.done()) {
       Finish(v1::FINISH_REASON_STOP, choice);
       return i + 1;
     }
@@ -62,14 +65,26 @@ int ChoiceOutput::Append(const v1::SequenceOutput& output, v1::Choice& choice) {
 }
 
 void ChoiceOutput::Finish(v1::FinishReason reason, v1::Choice& choice) {
-  choice.mutable_text()->append(stop_matcher_.Push(detokenizer_.Finish()));
-  choice.mutable_text()->append(stop_matcher_.Finish());
+  parser_.Push(stop_matcher_.Push(detokenizer_.Finish()), choice);
+  parser_.Push(stop_matcher_.Finish(), choice);
+  parser_.Finish(choice);
   if (stop_matcher_.matched().has_value()) {
     choice.set_stop_string(*stop_matcher_.matched());
     reason = v1::FINISH_REASON_STOP;
   }
+  if (reason == v1::FINISH_REASON_STOP && parser_.has_calls())
+    reason = v1::FINISH_REASON_TOOL_CALLS;
   choice.set_finish_reason(reason);
   finish_reason_ = reason;
+}
+
+float FiniteLogprob(float logprob) { return std::isfinite(logprob) ? logprob : kLowestLogprob; }
+
+void AddPromptLogprobs(const Tokenizer& tokenizer, std::span<const int32_t> prompt,
+                       const v1::SequenceOutput& output, v1::Choice& choice) {
+  for (int i = 0; i < output.prompt_logprobs_size() && i + 1 < std::ssize(prompt); ++i) {
+    SetLogprobs(tokenizer, prompt[i + 1], output.prompt_logprobs(i), *choice.add_prompt_logprobs());
+  }
 }
 
 }  // namespace baton

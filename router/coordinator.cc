@@ -26,11 +26,6 @@ Observer& ObserverOf(const RouterOptions& options) {
   return options.observer != nullptr ? *options.observer : *nobody;
 }
 
-absl::Status ToStatus(const v1::SequenceError& error) {
-  const auto code = static_cast<absl::StatusCode>(error.code());
-  return {code == absl::StatusCode::kOk ? absl::StatusCode::kInternal : code, error.message()};
-}
-
 absl::Status CallerLeft() { return absl::CancelledError("the request was cancelled"); }
 
 }  // namespace
@@ -57,12 +52,16 @@ void Coordinator::ApplyReport(WorkerId id, const v1::Report& report, TimePoint n
   const std::vector<Progress> advanced = dispatcher_.ApplyReport(id, report, now);
   StepStats step;
   step.output_gaps.reserve(advanced.size());
-  for (const Progress& progress : advanced) Advance(progress, now, step);
+  std::vector<RequestId> requests;
+  requests.reserve(advanced.size());
+  for (const Progress& progress : advanced) {
+    if (const auto request = Advance(progress, now, step)) requests.push_back(*request);
+  }
   if (step.generated_tokens > 0) {
     observer_.OnStep(workers_.at(id).model, step.generated_tokens, step.output_gaps);
   }
   // A second pass, so that a client is woken once a step however many choices it has.
-  for (const Progress& progress : advanced) Publish(progress.request, now);
+  for (const RequestId request : requests) Publish(request, now);
 }
 
 void Coordinator::Reject(const Arrival& arrival, std::string_view model, absl::Status status,
@@ -96,31 +95,41 @@ void Coordinator::Start(Arrival arrival, std::shared_ptr<const ServedModel> mode
   }
 
   const RequestId id = arrival.id;
-  const auto& prompt = prepared->job.submit.token_ids();
-  arrival.buffer->Open(std::move(prepared->id), name, {prompt.begin(), prompt.end()});
-  requests_.emplace(id, std::make_unique<ActiveRequest>(std::move(arrival), model, prepared->job,
-                                                        std::move(prepared->output)));
-  dispatcher_.Enqueue(id, name, std::move(prepared->job), now);
+  std::vector<TokenizedPrompt> prompts;
+  for (const PreparedPrompt& prompt : prepared->prompts) {
+    const auto& ids = prompt.job.submit.token_ids();
+    prompts.push_back(
+        {{ids.begin(), ids.end()}, std::string(model->tokenizer().TokenBytes(ids[0]))});
+  }
+  arrival.buffer->Open(std::move(prepared->id), name, std::move(prompts));
+  requests_[id].active = std::make_unique<ActiveRequest>(
+      std::move(arrival), model, std::move(prepared->prompts), std::move(prepared->reply));
+  EnqueueDueJob(id, now);
 }
 
 void Coordinator::Cancel(RequestId id, TimePoint now) {
   if (requests_.contains(id)) End(id, Outcome::kAbort, CallerLeft(), now);
 }
 
+void Coordinator::FailRequests(std::string_view model, const absl::Status& status, TimePoint now) {
+  dispatcher_.FailRequests(model, status);
+  // The dispatcher may have no job of these.
+  for (const RequestId id : std::set(backlog_)) {
+    if (requests_.at(id).active->model().name() == model) End(id, Outcome::kError, status, now);
+  }
+}
+
 std::vector<Decisions::Drop> Coordinator::Decide(TimePoint now) {
-  Decisions decisions = dispatcher_.Dispatch(now);
-  for (auto& [worker, message] : decisions.messages) {
-    workers_.at(worker).channel->Send(std::move(message));
+  std::vector<Decisions::Drop> drops;
+  EnqueueBacklog(now);
+  for (bool again = true; again;) {
+    Decisions decisions = dispatcher_.Dispatch(now);
+    CarryOut(decisions, now);
+    drops.insert(drops.end(), decisions.drops.begin(), decisions.drops.end());
+    // A job's failure has cancelled the other jobs of its request, and workers must be told.
+    again = EnqueueBacklog(now) || !decisions.failures.empty();
   }
-  for (const auto& [id, time_in_queue] : decisions.placements) {
-    requests_.at(id)->AddQueueTime(time_in_queue);
-  }
-  for (const auto& [id, status] : decisions.failures) End(id, Outcome::kError, status, now);
-  for (const std::string& model : decisions.failovers) observer_.OnFailover(model);
-  for (const auto& [model, stats] : decisions.handoffs) observer_.OnHandoff(model, stats);
-  for (const std::string& warning : decisions.warnings) LOG(WARNING) << warning;
-  for (const Decisions::Drop& drop : decisions.drops) workers_.erase(drop.worker);
-  return std::move(decisions.drops);
+  return drops;
 }
 
 void Coordinator::Announce() {
@@ -141,32 +150,101 @@ bool Coordinator::idle() const {
   });
 }
 
-void Coordinator::Advance(const Progress& progress, TimePoint now, StepStats& step) {
-  const auto found = requests_.find(progress.request);
-  // Another of its choices failed earlier in this report.
-  if (found == requests_.end()) return;
-  if (progress.output->has_error()) {
-    End(progress.request, Outcome::kError, ToStatus(progress.output->error()), now);
-    return;
+void Coordinator::EnqueueDueJob(RequestId id, TimePoint now) {
+  OpenRequest& request = requests_.at(id);
+  DueJob due = request.active->TakeDueJob();
+  const JobId job = next_job_id_++;
+  request.jobs.insert(job);
+  jobs_[job] = {.request = id, .first = due.first, .num_unfinished = due.job.num_choices};
+  dispatcher_.Enqueue(job, request.active->model().name(), std::move(due.job), now);
+  if (request.active->has_due_job()) {
+    backlog_.insert(id);
+  } else {
+    backlog_.erase(id);
+  }
+}
+
+bool Coordinator::EnqueueBacklog(TimePoint now) {
+  bool changed = false;
+  // Of the models whose queues are full.
+  std::set<std::string_view> full;
+  for (auto next = backlog_.begin(); next != backlog_.end();) {
+    const RequestId id = *next++;
+    const ActiveRequest& request = *requests_.at(id).active;
+    const std::string& model = request.model().name();
+    if (full.contains(model)) continue;
+    absl::Status status;
+    while (request.has_due_job() && (status = dispatcher_.Reserve(model)).ok()) {
+      EnqueueDueJob(id, now);
+      changed = true;
+    }
+    if (absl::IsResourceExhausted(status)) {
+      full.insert(model);
+    } else if (!status.ok()) {
+      End(id, Outcome::kError, status, now);
+      changed = true;
+    }
+  }
+  return changed;
+}
+
+void Coordinator::CarryOut(Decisions& decisions, TimePoint now) {
+  for (auto& [worker, message] : decisions.messages) {
+    workers_.at(worker).channel->Send(std::move(message));
+  }
+  for (const auto& [job, time_in_queue] : decisions.placements) {
+    jobs_.at(job).queue_seconds += ToSeconds(time_in_queue);
+  }
+  for (const auto& [job, status] : decisions.failures) {
+    const auto found = jobs_.find(job);
+    if (found != jobs_.end()) End(found->second.request, Outcome::kError, status, now);
+  }
+  for (const std::string& model : decisions.failovers) observer_.OnFailover(model);
+  for (const auto& [model, stats] : decisions.handoffs) observer_.OnHandoff(model, stats);
+  for (const std::string& warning : decisions.warnings) LOG(WARNING) << warning;
+  for (const Decisions::Drop& drop : decisions.drops) workers_.erase(drop.worker);
+}
+
+std::optional<RequestId> Coordinator::Advance(const Progress& progress, TimePoint now,
+                                              StepStats& step) {
+  const auto found = jobs_.find(progress.request);
+  // Another of the request's sequences failed earlier in this report.
+  if (found == jobs_.end()) return std::nullopt;
+  OpenJob& job = found->second;
+  const RequestId id = job.request;
+  OpenRequest& open = requests_.at(id);
+  ActiveRequest& request = *open.active;
+  const SequenceIndex index{job.first.prompt, job.first.candidate + progress.choice};
+  if (absl::Status status = request.CheckOutput(index, *progress.output); !status.ok()) {
+    End(id, Outcome::kError, std::move(status), now);
+    return std::nullopt;
   }
 
-  ActiveRequest& request = *found->second;
   const bool was_waiting = !request.first_token().has_value();
-  if (request.Advance(progress.choice, *progress.output, now, step)) {
+  const bool had_started = request.all_prompts_started();
+  if (request.Advance(index, *progress.output, job.queue_seconds, now, step)) {
     dispatcher_.CancelChoice(progress.request, progress.choice);
+    if (--job.num_unfinished == 0) {
+      open.jobs.erase(progress.request);
+      jobs_.erase(found);
+    }
+    if (request.has_due_job()) backlog_.insert(id);
   }
   if (was_waiting) {
     ModelGauges& gauges = gauges_.at(request.model().name()).current;
     --gauges.num_waiting;
     ++gauges.num_running;
+  }
+  if (!had_started && request.all_prompts_started()) {
     observer_.OnFirstToken(request.model().name(), *request.first_token());
   }
+  return id;
 }
 
 void Coordinator::Publish(RequestId id, TimePoint now) {
   const auto found = requests_.find(id);
   if (found == requests_.end()) return;
-  ActiveRequest& request = *found->second;
+  ActiveRequest& request = *found->second.active;
   if (request.finished()) {
     End(id, request.outcome(), request.TakeDelta(), now);
     return;
@@ -182,8 +260,15 @@ void Coordinator::Publish(RequestId id, TimePoint now) {
 void Coordinator::End(RequestId id, Outcome outcome, absl::StatusOr<v1::Completion> last_output,
                       TimePoint now) {
   const auto node = requests_.extract(id);
-  const ActiveRequest& request = *node.mapped();
-  dispatcher_.Cancel(id);
+  const ActiveRequest& request = *node.mapped().active;
+  for (const JobId job : node.mapped().jobs) {
+    dispatcher_.Cancel(job);
+    jobs_.erase(job);
+  }
+  backlog_.erase(id);
+  if (request.first_token().has_value() && !request.all_prompts_started()) {
+    observer_.OnFirstToken(request.model().name(), *request.first_token());
+  }
   ModelGauges& gauges = gauges_.at(request.model().name()).current;
   --(request.first_token().has_value() ? gauges.num_running : gauges.num_waiting);
   ReportEnd(request.model().name(), request.Stats(outcome, last_output.status().code(), now));

@@ -1,12 +1,18 @@
 // Owns the dispatcher and carries out its decisions: sends to workers, writes to clients' buffers
 // and tells the observer. Every request that reaches it ends exactly once. Only the router's thread
 // calls it, and calls Decide and then Announce after each event.
+//
+// What the dispatcher calls a request is here a job, of which a client's request may have many.
+// The first has the place in the queue that the request was admitted with. The others wait here
+// while the queue is full, ahead of new requests.
 #pragma once
 
 #include <cstddef>
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -46,9 +52,7 @@ class Coordinator {
   // Does nothing before Start, which looks for itself whether the caller has left.
   void Cancel(RequestId id, TimePoint now);
   // Ends the model's requests that have been started.
-  void FailRequests(std::string_view model, const absl::Status& status) {
-    dispatcher_.FailRequests(model, status);
-  }
+  void FailRequests(std::string_view model, const absl::Status& status, TimePoint now);
 
   // Acts on deadlines, places what can be placed and sends to the workers. Returns the silent ones,
   // which it has removed.
@@ -78,7 +82,28 @@ class Coordinator {
     std::shared_ptr<WorkerChannel> channel;
   };
 
-  void Advance(const Progress& progress, TimePoint now, StepStats& step);
+  using JobId = RequestId;
+
+  struct OpenRequest {
+    std::unique_ptr<ActiveRequest> active;
+    // Those that the dispatcher has.
+    std::set<JobId> jobs;
+  };
+
+  struct OpenJob {
+    RequestId request = 0;
+    SequenceIndex first;
+    int num_unfinished = 0;
+    double queue_seconds = 0;
+  };
+
+  // Uses up a reservation.
+  void EnqueueDueJob(RequestId id, TimePoint now);
+  // Enqueues as many due jobs as there is room for. Returns whether it has changed anything.
+  bool EnqueueBacklog(TimePoint now);
+  void CarryOut(Decisions& decisions, TimePoint now);
+  // Returns the request that has advanced, if one has.
+  std::optional<RequestId> Advance(const Progress& progress, TimePoint now, StepStats& step);
   void Publish(RequestId id, TimePoint now);
   void End(RequestId id, Outcome outcome, absl::StatusOr<v1::Completion> last_output,
            TimePoint now);
@@ -92,7 +117,11 @@ class Coordinator {
   size_t max_stream_buffer_bytes_;
   Dispatcher dispatcher_;
   absl::flat_hash_map<WorkerId, Worker> workers_;
-  absl::flat_hash_map<RequestId, std::unique_ptr<ActiveRequest>> requests_;
+  absl::flat_hash_map<RequestId, OpenRequest> requests_;
+  absl::flat_hash_map<JobId, OpenJob> jobs_;
+  JobId next_job_id_ = 1;
+  // The requests that have due jobs, oldest first.
+  std::set<RequestId> backlog_;
   // By model.
   std::map<std::string, Gauges, std::less<>> gauges_;
   std::vector<Ending> endings_;

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
@@ -19,6 +21,13 @@ enum class Delivery {
   kWhole,
   // Deltas. Those that arise while the reader is busy are joined into one.
   kStream,
+};
+
+// A prompt as the model sees it.
+struct TokenizedPrompt {
+  std::vector<int32_t> token_ids;
+  // The first token has no entry in prompt_logprobs to spell it.
+  std::string first_token_bytes;
 };
 
 class Generation {
@@ -44,7 +53,8 @@ class Generation {
   // output was delivered.
   void Cancel();
 
-  // The prompt as the model sees it. Valid once Next has delivered a completion.
+  // The request's prompts, and the first one's tokens. Valid once Next has delivered a completion.
+  std::span<const TokenizedPrompt> prompts() const;
   std::span<const int32_t> prompt_token_ids() const;
 
  private:

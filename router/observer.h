@@ -74,7 +74,8 @@ class Observer {
  public:
   virtual ~Observer() = default;
 
-  // At most once per request, so prompt and cached tokens are counted here.
+  // At most once per request, so prompt and cached tokens are counted here. For several prompts it
+  // waits until each has had a token, or the request ends.
   virtual void OnFirstToken(std::string_view model, const FirstTokenStats& stats) = 0;
   // Once per worker step that produced tokens. `output_gaps` has, for each choice that advanced and
   // had done so before, the time since then; one output may hold several tokens.
@@ -84,7 +85,8 @@ class Observer {
   virtual void OnRequestEnd(std::string_view model, const RequestStats& stats) = 0;
   // When a model gets its first worker, and whenever a value changes.
   virtual void OnGauges(std::string_view model, const ModelGauges& gauges) = 0;
-  // Each time a request loses a worker and is to continue on another.
+  // Each time a request loses a worker and is to continue on another. Each of its prompts or
+  // beams counts by itself.
   virtual void OnFailover(std::string_view model) = 0;
   // When a hand-off has ended. Each choice of a request moves by itself.
   virtual void OnHandoff(std::string_view model, const HandoffStats& stats) = 0;

@@ -5,6 +5,7 @@
 #include "absl/log/check.h"
 
 namespace baton {
+namespace {
 
 v1::Choice& FindOrAddChoice(v1::Completion& completion, int index) {
   for (v1::Choice& choice : *completion.mutable_choices()) {
@@ -15,21 +16,32 @@ v1::Choice& FindOrAddChoice(v1::Completion& completion, int index) {
   return choice;
 }
 
+// A prompt's logprobs come all at once, however fast the reader is, and have a limit of their own.
+size_t CountedBytes(const v1::Completion& delta) {
+  size_t size = delta.ByteSizeLong();
+  for (const v1::Choice& choice : delta.choices()) {
+    for (const auto& position : choice.prompt_logprobs()) size -= position.GetCachedSize();
+  }
+  return size;
+}
+
+}  // namespace
+
 OutputBuffer::OutputBuffer(size_t max_bytes, absl::AnyInvocable<void()> on_cancel)
     : max_bytes_(max_bytes), on_cancel_(std::move(on_cancel)) {}
 
-void OutputBuffer::Open(std::string id, std::string model, std::vector<int32_t> prompt_token_ids) {
+void OutputBuffer::Open(std::string id, std::string model, std::vector<TokenizedPrompt> prompts) {
   const std::lock_guard lock(mutex_);
   id_ = std::move(id);
   model_ = std::move(model);
-  prompt_token_ids_ = std::move(prompt_token_ids);
+  prompts_ = std::move(prompts);
 }
 
 bool OutputBuffer::Push(v1::Completion delta) {
   std::unique_lock lock(mutex_);
   if (cancelled_) return true;
   if (reader_ == nullptr) {
-    unread_bytes_ += delta.ByteSizeLong();
+    unread_bytes_ += CountedBytes(delta);
     // One delta is always taken, however large: its reader has not yet had a chance.
     if (unread_.has_value() && unread_bytes_ > max_bytes_) return false;
   }
@@ -85,9 +97,11 @@ void OutputBuffer::Append(v1::Completion delta) {
   }
   for (v1::Choice& choice : *delta.mutable_choices()) {
     v1::Choice& joined = FindOrAddChoice(*unread_, choice.index());
-    // Merging joins repeated fields, but would replace the text.
+    // Merging joins repeated fields, but would replace the strings.
     joined.mutable_text()->append(choice.text());
+    joined.mutable_reasoning_content()->append(choice.reasoning_content());
     choice.clear_text();
+    choice.clear_reasoning_content();
     joined.MergeFrom(choice);
   }
   if (delta.has_usage()) *unread_->mutable_usage() = delta.usage();
@@ -120,8 +134,10 @@ void Generation::Next(Callback callback) { buffer_->Next(std::move(callback)); }
 
 void Generation::Cancel() { buffer_->Cancel(); }
 
+std::span<const TokenizedPrompt> Generation::prompts() const { return buffer_->prompts(); }
+
 std::span<const int32_t> Generation::prompt_token_ids() const {
-  return buffer_->prompt_token_ids();
+  return prompts().empty() ? std::span<const int32_t>() : prompts().front().token_ids;
 }
 
 }  // namespace baton

@@ -27,7 +27,7 @@ class OutputBuffer {
 
   // The writer's side: Open, any number of Push, then Finish; or Fail at any point. `id` and
   // `model` go into every output.
-  void Open(std::string id, std::string model, std::vector<int32_t> prompt_token_ids);
+  void Open(std::string id, std::string model, std::vector<TokenizedPrompt> prompts);
   // Returns false, and drops `delta`, if the reader lags by too much.
   [[nodiscard]] bool Push(v1::Completion delta);
   void Finish(v1::Completion last_delta);
@@ -39,7 +39,7 @@ class OutputBuffer {
   // The reader's side, as Generation describes it.
   void Next(Generation::Callback callback);
   void Cancel();
-  std::span<const int32_t> prompt_token_ids() const { return prompt_token_ids_; }
+  std::span<const TokenizedPrompt> prompts() const { return prompts_; }
 
  private:
   void Append(v1::Completion delta);
@@ -50,7 +50,7 @@ class OutputBuffer {
   // Constant after Open.
   std::string id_;
   std::string model_;
-  std::vector<int32_t> prompt_token_ids_;
+  std::vector<TokenizedPrompt> prompts_;
 
   mutable std::mutex mutex_;
   // Empty once either side has ended.
@@ -61,8 +61,5 @@ class OutputBuffer {
   absl::Status error_;
   bool cancelled_ = false;
 };
-
-// The entry of `completion` for the choice `index`, added if there is none.
-v1::Choice& FindOrAddChoice(v1::Completion& completion, int index);
 
 }  // namespace baton

@@ -1,6 +1,7 @@
 #include "router/prepare.h"
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -15,16 +16,22 @@ namespace {
 
 // A text up to this size is always tokenized whole, so that a refusal can give its exact length.
 constexpr size_t kAlwaysEncodedBytes = size_t{256} << 10;
+// Every sequence carries the sampler, which may list the whole vocabulary.
+constexpr int64_t kMaxSamplerBytes = int64_t{32} << 20;
 
 template <typename Request>
 EncodeOptions TextEncodeOptions(const Request& request) {
   return {.add_special_tokens = !request.has_add_special_tokens() || request.add_special_tokens()};
 }
 
-std::string NewCompletionId(std::string_view prefix) {
+uint64_t RandomBits() {
   thread_local absl::BitGen random;
-  return absl::StrCat(prefix, absl::Hex(absl::Uniform<uint64_t>(random), absl::kZeroPad16),
-                      absl::Hex(absl::Uniform<uint64_t>(random), absl::kZeroPad16));
+  return absl::Uniform<uint64_t>(random);
+}
+
+std::string NewCompletionId(std::string_view prefix) {
+  return absl::StrCat(prefix, absl::Hex(RandomBits(), absl::kZeroPad16),
+                      absl::Hex(RandomBits(), absl::kZeroPad16));
 }
 
 absl::Status PromptTooLong(std::string_view length, int max_model_len) {
@@ -57,16 +64,10 @@ absl::StatusOr<std::vector<int32_t>> EncodePrompt(const ServedModel& model, std:
   return model.tokenizer().Encode(text, options);
 }
 
-absl::Status CheckPrompt(std::span<const int32_t> prompt, int num_choices,
-                         const v1::ModelCard& card) {
+absl::Status CheckPrompt(std::span<const int32_t> prompt, const v1::ModelCard& card) {
   if (prompt.empty()) return absl::InvalidArgumentError("the prompt is empty");
   if (std::ssize(prompt) >= card.max_model_len()) {
     return PromptTooLong(absl::StrCat(prompt.size(), " tokens"), card.max_model_len());
-  }
-  if (std::ssize(prompt) * num_choices > kMaxSubmittedTokens) {
-    return absl::InvalidArgumentError(absl::StrCat("n must be at most ",
-                                                   kMaxSubmittedTokens / std::ssize(prompt),
-                                                   " for a prompt of ", prompt.size(), " tokens"));
   }
   // Text is checked too: a tokenizer may have more tokens than the model has rows.
   return CheckTokenIds("the prompt", prompt, card.vocab_size());
@@ -78,57 +79,158 @@ absl::Status CheckSize(std::string_view field, std::string_view value, int max_b
       absl::StrCat(field, " has ", value.size(), " bytes; the limit is ", max_bytes));
 }
 
-absl::StatusOr<PreparedRequest> Assemble(const ServedModel& model, std::string_view id_prefix,
-                                         std::span<const int32_t> prompt, ResolvedSampling sampling,
-                                         const std::string& cache_salt,
-                                         const v1::Scheduling& scheduling) {
-  ABSL_RETURN_IF_ERROR(CheckPrompt(prompt, sampling.num_choices, model.card()));
-  ABSL_RETURN_IF_ERROR(CheckSize("cache_salt", cache_salt, kMaxCacheSaltBytes));
-  ABSL_RETURN_IF_ERROR(CheckSize("user", scheduling.user(), kMaxUserBytes));
-
-  const int num_prompt_tokens = static_cast<int>(prompt.size());
-  v1::Submit submit;
-  submit.mutable_token_ids()->Add(prompt.begin(), prompt.end());
-  submit.set_num_prompt_tokens(num_prompt_tokens);
-  submit.set_max_tokens(
-      std::min(sampling.max_tokens, model.card().max_model_len() - num_prompt_tokens));
-  if (!sampling.ignore_eos) {
-    for (const int32_t id : model.eos_token_ids()) submit.add_stop_token_ids(id);
+// Puts a request together, one prompt at a time.
+class Assembler {
+ public:
+  template <typename Request>
+  static absl::StatusOr<Assembler> Create(const ServedModel& model, const Request& request,
+                                          bool echo, Delivery delivery) {
+    ABSL_ASSIGN_OR_RETURN(PlannedSampling planned,
+                          PlanChoices(request.sampling(), echo, delivery, model));
+    ABSL_RETURN_IF_ERROR(CheckSize("cache_salt", request.cache_salt(), kMaxCacheSaltBytes));
+    ABSL_RETURN_IF_ERROR(CheckSize("user", request.scheduling().user(), kMaxUserBytes));
+    Assembler assembler(model, std::move(planned), echo);
+    ABSL_RETURN_IF_ERROR(assembler.CheckSequences(/*num_prompts=*/1));
+    assembler.seeded_ = request.sampling().has_seed() && request.sampling().seed() != -1;
+    assembler.common_.submit.set_cache_salt(request.cache_salt());
+    assembler.common_.submit.set_priority(request.scheduling().priority());
+    assembler.common_.caller = request.scheduling().user();
+    return assembler;
   }
-  for (const int32_t id : sampling.output.stop_token_ids) submit.add_stop_token_ids(id);
-  *submit.mutable_sampler() = std::move(sampling.sampler);
-  submit.set_cache_salt(cache_salt);
-  submit.set_priority(scheduling.priority());
-  return PreparedRequest{.id = NewCompletionId(id_prefix),
-                         .job = {.submit = std::move(submit),
-                                 .num_choices = sampling.num_choices,
-                                 .caller = scheduling.user(),
-                                 .hashed_prompt = HashedPrompt(prompt, cache_salt)},
-                         .output = std::move(sampling.output)};
-}
+
+  // A GenerateRequest with one prompt, or a Prompt.
+  template <typename Holder>
+  absl::Status Add(const Holder& holder, const EncodeOptions& options) {
+    return holder.has_text() ? AddText(holder.text(), options) : AddTokens(holder.tokens().ids());
+  }
+
+  absl::Status AddText(std::string_view text, const EncodeOptions& options) {
+    ABSL_ASSIGN_OR_RETURN(const std::vector<int32_t> ids,
+                          reply_.plan.max_prompt_tokens.has_value()
+                              ? model_.tokenizer().Encode(text, options)
+                              : EncodePrompt(model_, text, options));
+    return AddTokens(ids, text);
+  }
+
+  absl::Status AddBatch(const v1::Prompts& batch, const EncodeOptions& options) {
+    if (batch.prompts().empty()) return absl::InvalidArgumentError("the batch has no prompts");
+    ABSL_RETURN_IF_ERROR(CheckSequences(batch.prompts_size()));
+    for (int i = 0; i < batch.prompts_size(); ++i) {
+      const absl::Status status = Add(batch.prompts(i), options);
+      if (status.ok()) continue;
+      return absl::InvalidArgumentError(absl::StrCat("prompt[", i, "]: ", status.message()));
+    }
+    return absl::OkStatus();
+  }
+
+  PreparedRequest Finish(std::string_view id_prefix, ChatReplyOptions chat = {}) && {
+    reply_.chat = std::move(chat);
+    return {NewCompletionId(id_prefix), std::move(prompts_), std::move(reply_)};
+  }
+
+ private:
+  Assembler(const ServedModel& model, PlannedSampling planned, bool echo)
+      : model_(model), echo_(echo), reply_{planned.plan, std::move(planned.sampling.output)} {
+    v1::Submit& submit = common_.submit;
+    submit.set_max_tokens(planned.sampling.max_tokens);
+    if (!planned.sampling.ignore_eos) {
+      for (const int32_t id : model.eos_token_ids()) submit.add_stop_token_ids(id);
+    }
+    for (const int32_t id : reply_.output.stop_token_ids) submit.add_stop_token_ids(id);
+    *submit.mutable_sampler() = std::move(planned.sampling.sampler);
+    common_.num_choices = reply_.plan.num_candidates;
+  }
+
+  // `text` is what they were encoded from.
+  absl::Status AddTokens(std::span<const int32_t> ids,
+                         std::optional<std::string_view> text = std::nullopt) {
+    if (const auto limit = reply_.plan.max_prompt_tokens; limit && std::ssize(ids) > *limit) {
+      ids = ids.last(*limit);
+      text.reset();
+    }
+    ABSL_RETURN_IF_ERROR(CheckPrompt(ids, model_.card()));
+    num_tokens_ += std::ssize(ids);
+    ABSL_RETURN_IF_ERROR(CheckTotals());
+
+    PreparedPrompt& prompt = prompts_.emplace_back(common_);
+    v1::Submit& submit = prompt.job.submit;
+    submit.mutable_token_ids()->Add(ids.begin(), ids.end());
+    submit.set_num_prompt_tokens(submit.token_ids_size());
+    submit.set_max_tokens(
+        std::min(submit.max_tokens(), model_.card().max_model_len() - submit.token_ids_size()));
+    // Or equal prompts would get equal choices.
+    if (!seeded_ && prompts_.size() > 1) submit.mutable_sampler()->set_seed(RandomBits());
+    prompt.job.hashed_prompt = HashedPrompt(ids, submit.cache_salt());
+    if (echo_) {
+      prompt.echo = text.has_value()
+                        ? std::string(*text)
+                        : model_.tokenizer().Decode(ids, reply_.output.skip_special_tokens);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckSequences(int64_t num_prompts) const {
+    const int64_t count = num_prompts * reply_.plan.num_candidates;
+    const int64_t sampler_bytes = common_.submit.sampler().ByteSizeLong();
+    const int64_t limit = std::min<int64_t>(kMaxSequences, kMaxSamplerBytes / sampler_bytes);
+    if (count <= limit) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the number of prompts times ", CountField(), " must be at most ", limit,
+        limit < kMaxSequences ? " with such long lists of tokens" : "", ", not ", count));
+  }
+
+  absl::Status CheckTotals() const {
+    const int64_t num_submitted = num_tokens_ * reply_.plan.num_candidates;
+    if (num_tokens_ > kMaxSubmittedTokens) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the prompts have more than ", kMaxSubmittedTokens, " tokens in all"));
+    }
+    if (num_submitted > kMaxSubmittedTokens) {
+      return absl::InvalidArgumentError(absl::StrCat(CountField(), " must be at most ",
+                                                     kMaxSubmittedTokens / num_tokens_, " for ",
+                                                     num_tokens_, " tokens of prompt"));
+    }
+    const int64_t num_logprobs = num_submitted * (reply_.plan.prompt_logprobs.value_or(-1) + 1);
+    if (num_logprobs <= kMaxPromptLogprobs) return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        absl::StrCat("prompt_logprobs, or echo with logprobs, asks for ", num_logprobs,
+                     " log-probabilities; the limit is ", kMaxPromptLogprobs));
+  }
+
+  std::string_view CountField() const {
+    return reply_.plan.num_candidates > reply_.plan.num_choices ? "best_of" : "n";
+  }
+
+  const ServedModel& model_;
+  bool echo_;
+  bool seeded_ = false;
+  ReplyOptions reply_;
+  // All of a job but its prompt.
+  Job common_;
+  std::vector<PreparedPrompt> prompts_;
+  int64_t num_tokens_ = 0;
+};
 
 }  // namespace
 
-absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::GenerateRequest& request) const {
-  ABSL_ASSIGN_OR_RETURN(ResolvedSampling sampling, ResolveSampling(request.sampling(), model_));
-  std::span<const int32_t> prompt = request.tokens().ids();
-  std::vector<int32_t> encoded;
-  if (request.has_text()) {
-    ABSL_ASSIGN_OR_RETURN(encoded,
-                          EncodePrompt(model_, request.text(), TextEncodeOptions(request)));
-    prompt = encoded;
-  }
-  return Assemble(model_, "cmpl-", prompt, std::move(sampling), request.cache_salt(),
-                  request.scheduling());
+absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::GenerateRequest& request,
+                                                  Delivery delivery) const {
+  ABSL_ASSIGN_OR_RETURN(Assembler assembler,
+                        Assembler::Create(model_, request, request.echo(), delivery));
+  const EncodeOptions options = TextEncodeOptions(request);
+  ABSL_RETURN_IF_ERROR(request.has_batch() ? assembler.AddBatch(request.batch(), options)
+                                           : assembler.Add(request, options));
+  return std::move(assembler).Finish("cmpl-");
 }
 
-absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::ChatRequest& request) const {
-  ABSL_ASSIGN_OR_RETURN(ResolvedSampling sampling, ResolveSampling(request.sampling(), model_));
+absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::ChatRequest& request,
+                                                  Delivery delivery) const {
+  ABSL_ASSIGN_OR_RETURN(Assembler assembler,
+                        Assembler::Create(model_, request, /*echo=*/false, delivery));
   ABSL_ASSIGN_OR_RETURN(const RenderedChat chat, model_.RenderChat(request.conversation()));
-  ABSL_ASSIGN_OR_RETURN(const std::vector<int32_t> prompt,
-                        EncodePrompt(model_, chat.text, ChatEncodeOptions(chat)));
-  return Assemble(model_, "chatcmpl-", prompt, std::move(sampling), request.cache_salt(),
-                  request.scheduling());
+  ABSL_ASSIGN_OR_RETURN(ChatReplyOptions reply, ResolveChatReply(request, chat.syntax, model_));
+  ABSL_RETURN_IF_ERROR(assembler.AddText(chat.text, ChatEncodeOptions(chat)));
+  return std::move(assembler).Finish("chatcmpl-", std::move(reply));
 }
 
 absl::StatusOr<v1::TokenizeResponse> Preparer::Answer(const v1::TokenizeRequest& request) const {

@@ -4,10 +4,14 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "baton/v1/inference.pb.h"
+#include "router/chat_reply.h"
+#include "router/choice_plan.h"
 #include "router/dispatch/dispatcher.h"
+#include "router/generation.h"
 #include "router/sampling_params.h"
 #include "router/served_model.h"
 
@@ -15,17 +19,36 @@ namespace baton {
 
 inline constexpr int kMaxCacheSaltBytes = 1024;
 inline constexpr int kMaxUserBytes = 256;
-// The limit on n times the prompt's length. Each choice carries the prompt to the worker, and all
-// go in one message.
+// The limit on a request's sequences: its prompts times n, or times best_of.
+inline constexpr int kMaxSequences = 1024;
+// The limit on their prompts' tokens. Each sequence carries its prompt to the worker, and those of
+// one prompt go in one message.
 inline constexpr int64_t kMaxSubmittedTokens = int64_t{1} << 24;
+// The limit on the log-probabilities of those tokens and their alternatives, all of which the
+// router may hold at once.
+inline constexpr int64_t kMaxPromptLogprobs = int64_t{1} << 21;
 // Bounds a Detokenize reply, since one token can be hundreds of bytes. A longer context raises it.
 inline constexpr int kMaxDetokenizedTokens = 1 << 20;
+
+struct PreparedPrompt {
+  Job job;
+  // What the text of each of its choices starts with.
+  std::string echo;
+};
+
+// How the outputs of a request's jobs become its reply.
+struct ReplyOptions {
+  ChoicePlan plan;
+  OutputOptions output;
+  ChatReplyOptions chat;
+};
 
 struct PreparedRequest {
   // Completion.id.
   std::string id;
-  Job job;
-  OutputOptions output;
+  // At least one.
+  std::vector<PreparedPrompt> prompts;
+  ReplyOptions reply;
 };
 
 class Preparer {
@@ -34,8 +57,9 @@ class Preparer {
   Preparer(const ServedModel& model, bool escape_special_tokens)
       : model_(model), escape_special_tokens_(escape_special_tokens) {}
 
-  absl::StatusOr<PreparedRequest> Prepare(const v1::GenerateRequest& request) const;
-  absl::StatusOr<PreparedRequest> Prepare(const v1::ChatRequest& request) const;
+  absl::StatusOr<PreparedRequest> Prepare(const v1::GenerateRequest& request,
+                                          Delivery delivery) const;
+  absl::StatusOr<PreparedRequest> Prepare(const v1::ChatRequest& request, Delivery delivery) const;
 
   // These two need no worker, so they are answered outright.
   absl::StatusOr<v1::TokenizeResponse> Answer(const v1::TokenizeRequest& request) const;

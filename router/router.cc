@@ -132,7 +132,8 @@ class Router::Impl {
     leaving_ = true;
     Post([this] {
       phase_ = Phase::kAborted;
-      for (const auto& [model, open] : models_) coordinator_.FailRequests(model, ShuttingDown());
+      for (const auto& [model, open] : models_)
+        coordinator_.FailRequests(model, ShuttingDown(), Now());
       for (auto& [id, attachment] : attachments_) EndDrains(attachment, ShuttingDown());
     });
   }
@@ -256,10 +257,13 @@ class Router::Impl {
                      request = std::move(request), schemes = std::move(schemes)]() mutable {
       absl::StatusOr<PreparedRequest> prepared = absl::CancelledError();
       if (!arrival.buffer->cancelled()) {
-        prepared = Preparer(*model, options_.escape_special_tokens).Prepare(request);
+        prepared =
+            Preparer(*model, options_.escape_special_tokens).Prepare(request, arrival.delivery);
       }
       if (prepared.ok()) {
-        for (const HashScheme& scheme : schemes) prepared->job.hashed_prompt.Hashes(scheme);
+        for (PreparedPrompt& prompt : prepared->prompts) {
+          for (const HashScheme& scheme : schemes) prompt.job.hashed_prompt.Hashes(scheme);
+        }
       }
       Post([this, arrival = std::move(arrival), model = std::move(model),
             prepared = std::move(prepared)]() mutable {
@@ -295,7 +299,7 @@ class Router::Impl {
     }
     // Their tokens may mean something else to the new one.
     if (previous.ok() && *previous != *registry_.Find(name)) {
-      coordinator_.FailRequests(name, ModelReplaced());
+      coordinator_.FailRequests(name, ModelReplaced(), Now());
     }
     attachment.model = name;
     models_.try_emplace(name, false);

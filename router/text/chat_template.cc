@@ -160,6 +160,7 @@ struct Variant {
 
   jinja::Template program;
   Value absent_content;
+  ReplySyntax syntax;
 };
 
 // Has a message that only calls a tool both in an earlier turn and in the current one.
@@ -185,6 +186,23 @@ v1::Conversation TrialConversation() {
   return conversation;
 }
 
+// Markers in the source would not tell: several formats share Hermes's tags.
+ReplySyntax FindSyntax(const Variant& variant, std::string_view source,
+                       const SpecialTokens& special_tokens) {
+  ReplySyntax syntax;
+  if (absl::StrContains(source, kThinkOpener) || absl::StrContains(source, kThinkCloser)) {
+    syntax.reasoning = Reasoning::kPossible;
+  }
+  v1::Conversation conversation = TrialConversation();
+  const auto trial = variant.Render(conversation, special_tokens, absl::UnixEpoch());
+  if (!trial.ok()) return syntax;
+  syntax.tool_format = RecognizeToolFormat(std::string(trial->view()));
+  v1::ChatMessage& last = *conversation.mutable_messages()->rbegin();
+  *last.add_tool_calls() = v1::ToolCall(last.tool_calls(0));
+  syntax.parallel_calls = variant.Render(conversation, special_tokens, absl::UnixEpoch()).ok();
+  return syntax;
+}
+
 // Some templates need None as the content of a message that only calls tools, and add an empty turn
 // or drop the calls otherwise. Others fail on None or print it, and get an empty string instead. A
 // trial tells them apart.
@@ -195,7 +213,9 @@ absl::StatusOr<Variant> CompileVariant(std::string_view source, std::string_view
   const Variant with_none{*program, Value::None()};
   const auto trial = with_none.Render(TrialConversation(), special_tokens, absl::UnixEpoch());
   const bool takes_none = trial.ok() && !absl::StrContains(trial->view(), "None");
-  return takes_none ? with_none : Variant{*program, Value::String("")};
+  Variant variant = takes_none ? with_none : Variant{*program, Value::String("")};
+  variant.syntax = FindSyntax(variant, source, special_tokens);
+  return variant;
 }
 
 // The sources of a model's templates by name. A lone template is called "default".
@@ -234,6 +254,62 @@ void EnsurePrefix(std::string_view prefix, RenderedChat& chat) {
     begin += prefix.size();
     end += prefix.size();
   }
+}
+
+absl::StatusOr<RenderedChat> RenderTurn(const Variant& variant,
+                                        const v1::Conversation& conversation,
+                                        const SpecialTokens& special_tokens, absl::Time now) {
+  ABSL_ASSIGN_OR_RETURN(const jinja::Text text, variant.Render(conversation, special_tokens, now));
+  RenderedChat chat{std::string(text.view()), text.typed_ranges(), variant.syntax};
+  // A tag that the client typed opens nothing.
+  const size_t own_text = chat.typed_ranges.empty() ? 0 : chat.typed_ranges.back().second;
+  if (absl::StripTrailingAsciiWhitespace(text.view().substr(own_text)).ends_with(kThinkOpener)) {
+    chat.syntax.reasoning = Reasoning::kOpened;
+  }
+  return chat;
+}
+
+absl::StatusOr<bool> ContinuesFinalMessage(const v1::Conversation& conversation) {
+  if (conversation.template_kwargs_json().empty()) return false;
+  ABSL_ASSIGN_OR_RETURN(const Json kwargs,
+                        ParseJson(conversation.template_kwargs_json(), "template_kwargs"));
+  ABSL_ASSIGN_OR_RETURN(const auto value, OptionalMember<bool>(kwargs, kContinueFinalMessage));
+  return value.value_or(false);
+}
+
+// Marks the end of the last message, and cuts the prompt there.
+absl::StatusOr<RenderedChat> RenderUnfinishedTurn(const Variant& variant,
+                                                  v1::Conversation conversation,
+                                                  const SpecialTokens& special_tokens,
+                                                  absl::Time now) {
+  constexpr std::string_view kMark = "BATON_END_OF_FINAL_MESSAGE";
+  if (conversation.add_generation_prompt()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(kContinueFinalMessage, " and add_generation_prompt cannot both be true"));
+  }
+  conversation.set_add_generation_prompt(false);
+  v1::ChatMessage& last = *conversation.mutable_messages()->rbegin();
+  const std::string content = last.content();
+  last.set_content(absl::StrCat(content, kMark, " "));
+  ABSL_ASSIGN_OR_RETURN(RenderedChat chat, RenderTurn(variant, conversation, special_tokens, now));
+  const size_t mark = chat.text.rfind(kMark);
+  if (mark == std::string::npos) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        kContinueFinalMessage, " cannot be used: the chat template leaves the last message out"));
+  }
+  const bool trims = chat.text[mark + kMark.size()] != ' ';
+  chat.text.resize(mark);
+  if (trims) absl::StripTrailingAsciiWhitespace(&chat.text);
+  const size_t size = chat.text.size();
+  std::erase_if(chat.typed_ranges, [size](const auto& range) { return range.first >= size; });
+  for (auto& [begin, end] : chat.typed_ranges) end = std::min(end, size);
+
+  if (chat.syntax.reasoning != Reasoning::kNone && !content.empty()) {
+    const bool is_thinking = absl::StripLeadingAsciiWhitespace(content).starts_with(kThinkOpener) &&
+                             !absl::StrContains(content, kThinkCloser);
+    chat.syntax.reasoning = is_thinking ? Reasoning::kOpened : Reasoning::kNone;
+  }
+  return chat;
 }
 
 }  // namespace
@@ -286,9 +362,11 @@ absl::StatusOr<RenderedChat> ChatTemplate::Render(const v1::Conversation& conver
   if (conversation.messages().empty()) {
     return absl::InvalidArgumentError("messages must not be empty");
   }
-  ABSL_ASSIGN_OR_RETURN(const jinja::Text text,
-                        variant->Render(conversation, compiled_->special_tokens, now));
-  RenderedChat chat{std::string(text.view()), text.typed_ranges()};
+  const SpecialTokens& tokens = compiled_->special_tokens;
+  ABSL_ASSIGN_OR_RETURN(const bool continues, ContinuesFinalMessage(conversation));
+  ABSL_ASSIGN_OR_RETURN(RenderedChat chat,
+                        continues ? RenderUnfinishedTurn(*variant, conversation, tokens, now)
+                                  : RenderTurn(*variant, conversation, tokens, now));
   EnsurePrefix(compiled_->prefix, chat);
   return chat;
 }

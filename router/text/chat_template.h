@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -14,8 +15,23 @@
 #include "absl/time/time.h"
 #include "baton/v1/inference.pb.h"
 #include "baton/v1/worker.pb.h"
+#include "router/text/reasoning_splitter.h"
+#include "router/text/tool_format.h"
 
 namespace baton {
+
+// A template variable that is also an instruction, as in transformers: if true, the prompt ends
+// inside the last message, for the model to go on with it.
+inline constexpr std::string_view kContinueFinalMessage = "continue_final_message";
+
+// What a template shows of how the model will write its reply.
+struct ReplySyntax {
+  Reasoning reasoning = Reasoning::kNone;
+  // Null if it writes calls in no known way.
+  const ToolFormat* tool_format = nullptr;
+  // Whether it takes back a message that has several calls.
+  bool parallel_calls = false;
+};
 
 struct RenderedChat {
   // Holds every special token that the model needs: encode it without adding any.
@@ -23,6 +39,7 @@ struct RenderedChat {
   // The parts of `text` that came from the request and not from the template, in order. As the
   // tokenizer's plain ranges, they keep a quoted end-of-turn marker from becoming a control token.
   std::vector<std::pair<size_t, size_t>> typed_ranges;
+  ReplySyntax syntax;
 };
 
 class ChatTemplate {

@@ -26,9 +26,9 @@ Detokenizer::Detokenizer(const Tokenizer& tokenizer, bool skip_special_tokens,
   held_.clear();
 }
 
-std::string Detokenizer::Push(int32_t token_id) {
+std::string Detokenizer::Push(int32_t token_id, bool keep) {
   const TokenTable::Entry* token = table_->Find(token_id);
-  if (token == nullptr || (token->special && skip_special_tokens_)) return "";
+  if (token == nullptr || (token->special && skip_special_tokens_ && !keep)) return "";
   std::string_view bytes =
       std::exchange(is_first_token_, false) ? token->opening_bytes : token->bytes;
   while (spaces_to_strip_ > 0 && bytes.starts_with(' ')) {

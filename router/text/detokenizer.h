@@ -20,8 +20,8 @@ class Detokenizer {
               std::span<const int32_t> prompt = {});
 
   // The text that this token completes. The bytes of an unfinished character are held back, and
-  // bytes that can be no character become U+FFFD.
-  std::string Push(int32_t token_id);
+  // bytes that can be no character become U+FFFD. With `keep`, even a special token is not skipped.
+  std::string Push(int32_t token_id, bool keep = false);
 
   // Ends the stream: U+FFFD if a character is unfinished, or else nothing.
   std::string Finish();

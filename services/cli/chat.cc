@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
@@ -88,8 +89,13 @@ class Chat {
     const auto reader = stub_->ChatStream(&context, request_);
     std::string answer;
     bool cut_short = false;
+    bool thinking = false;
     for (v1::Completion delta; reader->Read(&delta);) {
       for (const v1::Choice& choice : delta.choices()) {
+        // A pipe gets only the answer.
+        std::cerr << choice.reasoning_content();
+        thinking |= !choice.reasoning_content().empty();
+        if (!choice.text().empty() && std::exchange(thinking, false)) std::cerr << "\n\n";
         ABSL_RETURN_IF_ERROR(Print(choice.text()));
         answer += choice.text();
         cut_short = choice.finish_reason() == v1::FINISH_REASON_LENGTH;

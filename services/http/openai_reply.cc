@@ -1,12 +1,5 @@
 #include "services/http/openai_reply.h"
 
-#include <utf8proc.h>
-
-#include <algorithm>
-#include <array>
-#include <bit>
-#include <charconv>
-#include <cmath>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -17,86 +10,52 @@ namespace baton {
 namespace {
 
 constexpr std::string_view kEndOfStream = "data: [DONE]\n\n";
-// OpenAI's stand-in for a token that has no chance, as JSON has no infinity.
-constexpr float kImpossibleLogprob = -9999;
 
 void AppendIds(std::span<const int32_t> ids, std::string& out) {
   absl::StrAppend(&out, "[", absl::StrJoin(ids, ","), "]");
 }
 
-// The shortest decimal that reads back as the same float.
-void AppendLogprob(float logprob, std::string& out) {
-  std::array<char, 32> digits;
-  const float finite = std::isfinite(logprob) ? logprob : kImpossibleLogprob;
-  out.append(digits.data(), std::to_chars(digits.begin(), digits.end(), finite).ptr);
+void AppendToolCall(const v1::ToolCall& call, bool with_index, std::string& out) {
+  out += '{';
+  if (with_index) absl::StrAppend(&out, R"("index":)", call.index(), ",");
+  out += R"("id":)";
+  AppendJsonString(call.id(), out);
+  out += R"(,"type":"function","function":{"name":)";
+  AppendJsonString(call.name(), out);
+  out += R"(,"arguments":)";
+  AppendJsonString(call.arguments_json(), out);
+  out += "}}";
 }
 
-bool IsUtf8(std::string_view text) {
-  while (!text.empty()) {
-    utf8proc_int32_t code_point = 0;
-    const utf8proc_ssize_t size = utf8proc_iterate(
-        reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &code_point);
-    if (size <= 0) return false;
-    text.remove_prefix(size);
+// A chat's message, or its delta.
+void AppendMessage(const v1::Choice& choice, const ReplyFormat& format, std::string& out) {
+  const bool has_reasoning = format.reasoning && !choice.reasoning_content().empty();
+  out += format.stream ? R"(,"delta":{"content":)"
+                       : R"(,"message":{"role":"assistant","refusal":null,"content":)";
+  // Some clients take any content in a stream for the end of the reasoning.
+  if (choice.text().empty() && (!choice.tool_calls().empty() || (format.stream && has_reasoning))) {
+    out += "null";
+  } else {
+    AppendJsonString(choice.text(), out);
   }
-  return true;
-}
-
-std::string IdName(const v1::TokenLogprob& token) {
-  return absl::StrCat("token_id:", token.token_id());
-}
-
-// Completions have no bytes field. As at OpenAI, part of a character is spelled "bytes:\xe2\x80".
-std::string CompletionTokenName(const v1::TokenLogprob& token, bool as_id) {
-  if (as_id) return IdName(token);
-  if (IsUtf8(token.token_bytes())) return std::string(token.token_bytes());
-  std::string name = "bytes:";
-  for (const unsigned char byte : token.token_bytes()) {
-    absl::StrAppend(&name, "\\x", absl::Hex(byte, absl::kZeroPad2));
+  if (has_reasoning) {
+    // Clients read one name or the other.
+    for (const std::string_view key : {R"(,"reasoning_content":)", R"(,"reasoning":)"}) {
+      out += key;
+      AppendJsonString(choice.reasoning_content(), out);
+    }
   }
-  return name;
-}
-
-// The alternatives and then the chosen token, by name. Of equal names the first is kept.
-void AppendTopByName(const v1::PositionLogprobs& position, bool as_ids, std::string& out) {
-  std::vector<std::string> names;
-  const auto add = [&](const v1::TokenLogprob& token) {
-    std::string name = CompletionTokenName(token, as_ids);
-    if (std::ranges::find(names, name) != names.end()) return;
-    out += names.empty() ? '{' : ',';
-    AppendJsonString(name, out);
-    out += ':';
-    AppendLogprob(token.logprob(), out);
-    names.push_back(std::move(name));
-  };
-  std::ranges::for_each(position.top(), add);
-  add(position.chosen());
+  if (!choice.tool_calls().empty()) {
+    out += R"(,"tool_calls":)";
+    AppendJsonArray(choice.tool_calls(), out,
+                    [&](const v1::ToolCall& call) { AppendToolCall(call, format.stream, out); });
+  }
   out += '}';
 }
 
-// Leaves the object open.
-void BeginChatToken(const v1::TokenLogprob& token, bool as_id, std::string& out) {
-  out += R"({"token":)";
-  AppendJsonString(as_id ? IdName(token) : token.token_bytes(), out);
-  out += R"(,"logprob":)";
-  AppendLogprob(token.logprob(), out);
-  out += R"(,"bytes":)";
-  AppendJsonArray(token.token_bytes(), out,
-                  [&](unsigned char byte) { absl::StrAppend(&out, int{byte}); });
-}
-
-void AppendChatLogprobs(const v1::Choice& choice, bool as_ids, std::string& out) {
-  out += R"({"content":)";
-  AppendJsonArray(choice.logprobs(), out, [&](const v1::PositionLogprobs& position) {
-    BeginChatToken(position.chosen(), as_ids, out);
-    out += R"(,"top_logprobs":)";
-    AppendJsonArray(position.top(), out, [&](const v1::TokenLogprob& token) {
-      BeginChatToken(token, as_ids, out);
-      out += '}';
-    });
-    out += '}';
-  });
-  out += R"(,"refusal":null})";
+std::string_view FinishName(v1::FinishReason reason) {
+  if (reason == v1::FINISH_REASON_TOOL_CALLS) return "tool_calls";
+  return reason == v1::FINISH_REASON_STOP ? "stop" : "length";
 }
 
 void AppendFinish(const v1::Choice& choice, std::string& out) {
@@ -104,8 +63,7 @@ void AppendFinish(const v1::Choice& choice, std::string& out) {
     out += R"(,"finish_reason":null)";
     return;
   }
-  const bool stopped = choice.finish_reason() == v1::FINISH_REASON_STOP;
-  absl::StrAppend(&out, R"(,"finish_reason":")", stopped ? "stop" : "length",
+  absl::StrAppend(&out, R"(,"finish_reason":")", FinishName(choice.finish_reason()),
                   R"(","stop_reason":)");
   if (choice.has_stop_string()) {
     AppendJsonString(choice.stop_string(), out);
@@ -130,26 +88,9 @@ void AppendUsage(const v1::Usage& usage, std::string& out) {
 
 }  // namespace
 
-int ReplyWriter::ChoiceState::Advance(std::string_view token_bytes) {
-  const auto continues = [this](unsigned char byte) {
-    return missing_bytes > 0 && std::countl_one(byte) == 1;
-  };
-  const int start = num_characters - (!token_bytes.empty() && continues(token_bytes[0]) ? 1 : 0);
-  for (const unsigned char byte : token_bytes) {
-    if (continues(byte)) {
-      --missing_bytes;
-    } else {
-      // A lead byte has one high bit for each byte of its character.
-      ++num_characters;
-      missing_bytes = std::max(std::countl_one(byte) - 1, 0);
-    }
-  }
-  return start;
-}
-
-void ReplyWriter::Append(const v1::Completion& completion, std::span<const int32_t> prompt,
+void ReplyWriter::Append(const v1::Completion& completion, std::span<const TokenizedPrompt> prompts,
                          std::string& out) {
-  prompt_ = prompt;
+  prompts_ = prompts;
   if (format_.stream) {
     AppendEvents(completion, out);
   } else {
@@ -174,7 +115,9 @@ void ReplyWriter::AppendWhole(const v1::Completion& completion, std::string& out
   out += Opening(completion);
   AppendJsonArray(completion.choices(), out,
                   [&](const v1::Choice& choice) { AppendChoice(choice, out); });
-  if (format_.endpoint == Endpoint::kChat) AppendPromptIds(out);
+  if (format_.endpoint == Endpoint::kChat && !completion.choices().empty()) {
+    AppendPromptFields(completion.choices(0), out);
+  }
   AppendUsage(completion.usage(), out);
   out += '}';
 }
@@ -184,7 +127,7 @@ void ReplyWriter::AppendEvents(const v1::Completion& delta, std::string& out) {
   // One event per choice, because most clients read only choices[0].
   for (const v1::Choice& choice : delta.choices()) {
     if (format_.endpoint == Endpoint::kChat && !StateOf(choice).started) {
-      AppendRoleEvent(choice.index(), out);
+      AppendRoleEvent(choice, out);
     }
     num_streamed_tokens_ += choice.token_ids_size();
     out += event_opening_;
@@ -201,17 +144,19 @@ void ReplyWriter::AppendEvents(const v1::Completion& delta, std::string& out) {
   out += kEndOfStream;
 }
 
-void ReplyWriter::AppendRoleEvent(int index, std::string& out) const {
-  absl::StrAppend(&out, event_opening_, R"({"index":)", index,
+void ReplyWriter::AppendRoleEvent(const v1::Choice& choice, std::string& out) const {
+  absl::StrAppend(&out, event_opening_, R"({"index":)", choice.index(),
                   R"(,"delta":{"role":"assistant","content":""},"logprobs":null,)"
                   R"("finish_reason":null}])");
-  AppendPromptIds(out);
+  AppendPromptFields(choice, out);
   EndEvent(out);
 }
 
 void ReplyWriter::EndEvent(std::string& out) const {
   if (format_.include_usage && format_.continuous_usage) {
-    BeginUsage(std::ssize(prompt_), num_streamed_tokens_, out);
+    int64_t prompt_tokens = 0;
+    for (const TokenizedPrompt& prompt : prompts_) prompt_tokens += std::ssize(prompt.token_ids);
+    BeginUsage(prompt_tokens, num_streamed_tokens_, out);
     out += '}';
   }
   out += "}\n\n";
@@ -222,14 +167,11 @@ void ReplyWriter::AppendChoice(const v1::Choice& choice, std::string& out) {
   const bool is_first = !std::exchange(StateOf(choice).started, true);
   absl::StrAppend(&out, R"({"index":)", choice.index());
   if (is_chat) {
-    out += format_.stream ? R"(,"delta":{"content":)"
-                          : R"(,"message":{"role":"assistant","refusal":null,"content":)";
-    AppendJsonString(choice.text(), out);
-    out += '}';
+    AppendMessage(choice, format_, out);
   } else {
     out += R"(,"text":)";
     AppendJsonString(choice.text(), out);
-    if (is_first) AppendPromptIds(out);
+    if (is_first) AppendPromptFields(choice, out);
   }
   out += R"(,"logprobs":)";
   if (!format_.logprobs) {
@@ -237,7 +179,9 @@ void ReplyWriter::AppendChoice(const v1::Choice& choice, std::string& out) {
   } else if (is_chat) {
     AppendChatLogprobs(choice, format_.tokens_as_ids, out);
   } else {
-    AppendCompletionLogprobs(choice, out);
+    ScoredPrompt echo;
+    if (is_first && format_.echo_logprobs) echo = {&PromptOf(choice), *format_.echo_logprobs};
+    AppendCompletionLogprobs(choice, echo, format_.tokens_as_ids, StateOf(choice).offsets, out);
   }
   if (format_.token_ids) {
     out += R"(,"token_ids":)";
@@ -247,31 +191,19 @@ void ReplyWriter::AppendChoice(const v1::Choice& choice, std::string& out) {
   out += '}';
 }
 
-void ReplyWriter::AppendCompletionLogprobs(const v1::Choice& choice, std::string& out) {
-  ChoiceState& state = StateOf(choice);
-  out += R"({"tokens":)";
-  AppendJsonArray(choice.logprobs(), out, [&](const v1::PositionLogprobs& position) {
-    AppendJsonString(CompletionTokenName(position.chosen(), format_.tokens_as_ids), out);
-  });
-  out += R"(,"token_logprobs":)";
-  AppendJsonArray(choice.logprobs(), out, [&](const v1::PositionLogprobs& position) {
-    AppendLogprob(position.chosen().logprob(), out);
-  });
-  out += R"(,"top_logprobs":)";
-  AppendJsonArray(choice.logprobs(), out, [&](const v1::PositionLogprobs& position) {
-    AppendTopByName(position, format_.tokens_as_ids, out);
-  });
-  out += R"(,"text_offset":)";
-  AppendJsonArray(choice.logprobs(), out, [&](const v1::PositionLogprobs& position) {
-    absl::StrAppend(&out, state.Advance(position.chosen().token_bytes()));
-  });
-  out += '}';
+void ReplyWriter::AppendPromptFields(const v1::Choice& choice, std::string& out) const {
+  if (format_.token_ids) {
+    out += R"(,"prompt_token_ids":)";
+    AppendIds(PromptOf(choice).token_ids, out);
+  }
+  if (format_.prompt_logprobs.has_value()) {
+    out += R"(,"prompt_logprobs":)";
+    AppendPromptLogprobs(choice, *format_.prompt_logprobs, format_.tokens_as_ids, out);
+  }
 }
 
-void ReplyWriter::AppendPromptIds(std::string& out) const {
-  if (!format_.token_ids) return;
-  out += R"(,"prompt_token_ids":)";
-  AppendIds(prompt_, out);
+const TokenizedPrompt& ReplyWriter::PromptOf(const v1::Choice& choice) const {
+  return prompts_[prompts_.size() == 1 ? 0 : choice.index() / format_.choices_per_prompt];
 }
 
 ReplyWriter::ChoiceState& ReplyWriter::StateOf(const v1::Choice& choice) {

@@ -3,12 +3,15 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "baton/v1/inference.pb.h"
+#include "router/generation.h"
+#include "services/http/openai_logprobs.h"
 
 namespace baton {
 
@@ -27,6 +30,13 @@ struct ReplyFormat {
   bool token_ids = false;
   // Logprobs name a token "token_id:N" instead of by its text.
   bool tokens_as_ids = false;
+  // Whether a chat shows what the model thought.
+  bool reasoning = true;
+  int choices_per_prompt = 1;
+  // If set, logprobs start with the prompt's, with this many alternatives.
+  std::optional<int> echo_logprobs;
+  // The same for the field of this name.
+  std::optional<int> prompt_logprobs;
 };
 
 class ReplyWriter {
@@ -35,29 +45,26 @@ class ReplyWriter {
   ReplyWriter(ReplyFormat format, int64_t created) : format_(format), created_(created) {}
 
   // Appends the whole reply, or for a stream the events of its next delta: one per choice, and
-  // after the delta that has usage, the end of the stream. `prompt` must stay valid for the call.
-  void Append(const v1::Completion& completion, std::span<const int32_t> prompt, std::string& out);
+  // after the delta that has usage, the end of the stream. `prompts` must stay valid for the call.
+  void Append(const v1::Completion& completion, std::span<const TokenizedPrompt> prompts,
+              std::string& out);
 
  private:
   // What a choice's later chunks need to know of its earlier ones.
   struct ChoiceState {
     bool started = false;
-    // The characters that its tokens have begun, and the bytes that the last one still lacks.
-    int num_characters = 0;
-    int missing_bytes = 0;
-
-    // Counts the next token, and returns the index of the character in which it starts.
-    int Advance(std::string_view token_bytes);
+    TextOffsets offsets;
   };
 
   std::string Opening(const v1::Completion& completion) const;
   void AppendWhole(const v1::Completion& completion, std::string& out);
   void AppendEvents(const v1::Completion& delta, std::string& out);
-  void AppendRoleEvent(int index, std::string& out) const;
+  void AppendRoleEvent(const v1::Choice& choice, std::string& out) const;
   void EndEvent(std::string& out) const;
   void AppendChoice(const v1::Choice& choice, std::string& out);
-  void AppendCompletionLogprobs(const v1::Choice& choice, std::string& out);
-  void AppendPromptIds(std::string& out) const;
+  // What is asked for of the prompt. `choice` is in its first delta.
+  void AppendPromptFields(const v1::Choice& choice, std::string& out) const;
+  const TokenizedPrompt& PromptOf(const v1::Choice& choice) const;
   ChoiceState& StateOf(const v1::Choice& choice);
 
   const ReplyFormat format_;
@@ -65,7 +72,7 @@ class ReplyWriter {
   // What every event starts with, up to its first choice.
   std::string event_opening_;
   std::vector<ChoiceState> choices_;
-  std::span<const int32_t> prompt_;
+  std::span<const TokenizedPrompt> prompts_;
   int num_streamed_tokens_ = 0;
 };
 

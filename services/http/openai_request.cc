@@ -1,5 +1,6 @@
 #include "services/http/openai_request.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -8,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/json.h"
 #include "router/sampling_params.h"
+#include "router/text/chat_template.h"
 #include "services/http/json_field.h"
 #include "services/http/message_fields.h"
 #include "services/http/openai_sampling.h"
@@ -30,9 +32,7 @@ constexpr UnsupportedField kUnsupportedFields[] = {
     {"audio"},
     {"bad_words", "[]"},
     {"chat_template"},
-    {"continue_final_message", "false"},
     {"documents", "[]"},
-    {"echo", "false"},
     {"function_call", R"("none")"},
     {"functions", "[]"},
     {"guided_choice"},
@@ -40,14 +40,12 @@ constexpr UnsupportedField kUnsupportedFields[] = {
     {"guided_json"},
     {"guided_regex"},
     {"kv_transfer_params"},
-    {"length_penalty", "1"},
     {"logits_processors", "[]"},
     {"mm_processor_kwargs", "{}"},
     {"modalities", R"(["text"])"},
     {"moderation"},
     {"prediction"},
     {"prompt_embeds"},
-    {"prompt_logprobs"},
     {"reasoning_effort"},
     {"return_token_strs", "false"},
     {"spaces_between_special_tokens", "true"},
@@ -55,8 +53,6 @@ constexpr UnsupportedField kUnsupportedFields[] = {
     {"structural_tag"},
     {"structured_outputs"},
     {"suffix", R"("")"},
-    {"truncate_prompt_tokens"},
-    {"use_beam_search", "false"},
     {"verbosity", R"("medium")"},
     {"web_search_options"},
 };
@@ -83,12 +79,20 @@ absl::StatusOr<std::string> StringOrEmpty(const JsonField& field) {
   return field.ValueOr<std::string>("");
 }
 
-absl::Status RefuseSearchAndFormats(const JsonField& body, const Sampling& sampling) {
-  const int choices = sampling.has_n() ? sampling.n() : 1;
-  ABSL_ASSIGN_OR_RETURN(const int32_t best_of, body["best_of"].ValueOr(choices));
-  if (best_of != 1 && best_of != choices) {
-    return body["best_of"].Error("is not supported, except as 1 or n");
-  }
+// The fields that the router carries out itself.
+absl::Status ReadChoicePlan(const JsonField& body, Sampling& sampling) {
+  const auto copy = [&](std::string_view name, auto set) {
+    return Copy(body[name], sampling, set);
+  };
+  ABSL_RETURN_IF_ERROR(copy("best_of", &Sampling::set_best_of));
+  ABSL_RETURN_IF_ERROR(copy("use_beam_search", &Sampling::set_use_beam_search));
+  ABSL_RETURN_IF_ERROR(copy("length_penalty", &Sampling::set_length_penalty));
+  ABSL_RETURN_IF_ERROR(copy("early_stopping", &Sampling::set_early_stopping));
+  ABSL_RETURN_IF_ERROR(copy("prompt_logprobs", &Sampling::set_prompt_logprobs));
+  return copy("truncate_prompt_tokens", &Sampling::set_truncate_prompt_tokens);
+}
+
+absl::Status RefuseResponseFormats(const JsonField& body) {
   if (const JsonField format = body["response_format"]; format.is_set()) {
     ABSL_RETURN_IF_ERROR(format["type"].Require<std::string>().status());
     ABSL_RETURN_IF_ERROR(RequireNeutral(format["type"], R"("text")"));
@@ -119,8 +123,12 @@ template <typename Request>
 absl::Status ReadCall(const JsonField& body, OpenAiCall<Request>& call) {
   ABSL_ASSIGN_OR_RETURN(*call.request.mutable_model(), StringOrEmpty(body["model"]));
   ABSL_ASSIGN_OR_RETURN(*call.request.mutable_cache_salt(), StringOrEmpty(body["cache_salt"]));
-  ABSL_RETURN_IF_ERROR(ReadSampling(body, *call.request.mutable_sampling()));
-  ABSL_RETURN_IF_ERROR(RefuseSearchAndFormats(body, call.request.sampling()));
+  Sampling& sampling = *call.request.mutable_sampling();
+  ABSL_RETURN_IF_ERROR(ReadSampling(body, sampling));
+  ABSL_RETURN_IF_ERROR(ReadChoicePlan(body, sampling));
+  ABSL_RETURN_IF_ERROR(RefuseResponseFormats(body));
+  if (sampling.has_n()) call.format.choices_per_prompt = sampling.n();
+  if (sampling.has_prompt_logprobs()) call.format.prompt_logprobs = sampling.prompt_logprobs();
   if (body["priority"].is_set() || body["user"].is_set()) {
     ABSL_RETURN_IF_ERROR(ReadScheduling(body, *call.request.mutable_scheduling()));
   }
@@ -187,6 +195,20 @@ absl::Status ReadMessage(const JsonField& field, v1::ChatMessage& message) {
       [&](const JsonField& call) { return ReadToolCall(call, *message.add_tool_calls()); });
 }
 
+absl::Status ReadTemplateKwargs(const JsonField& body, v1::Conversation& conversation) {
+  const JsonField field = body["chat_template_kwargs"];
+  ABSL_ASSIGN_OR_RETURN(const bool continues, body[kContinueFinalMessage].ValueOr(false));
+  if (field.is_set()) {
+    ABSL_RETURN_IF_ERROR(field.RequireObject());
+  } else if (!continues) {
+    return absl::OkStatus();
+  }
+  Json kwargs = field.is_set() ? field.value() : Json::object();
+  if (continues) kwargs[std::string(kContinueFinalMessage)] = true;
+  conversation.set_template_kwargs_json(DumpJson(kwargs));
+  return absl::OkStatus();
+}
+
 absl::Status ReadConversation(const JsonField& body, v1::Conversation& conversation) {
   // A template writes its own BOS, and the tokenizer must not add a second.
   ABSL_RETURN_IF_ERROR(RequireNeutral(body["add_special_tokens"], "false"));
@@ -199,20 +221,20 @@ absl::Status ReadConversation(const JsonField& body, v1::Conversation& conversat
     conversation.add_tools_json(DumpJson(tool.value()));
     return absl::OkStatus();
   }));
-  if (const JsonField kwargs = body["chat_template_kwargs"]; kwargs.is_set()) {
-    ABSL_RETURN_IF_ERROR(kwargs.RequireObject());
-    conversation.set_template_kwargs_json(DumpJson(kwargs.value()));
-  }
+  ABSL_RETURN_IF_ERROR(ReadTemplateKwargs(body, conversation));
   return Copy(body["add_generation_prompt"], conversation,
               &v1::Conversation::set_add_generation_prompt);
 }
 
-// Calls in the model's output are not parsed, so no request may expect one.
-absl::Status RefuseToolCalls(const JsonField& body, bool has_tools) {
-  const JsonField choice = body["tool_choice"];
-  if (choice.is_set() && choice.value() != "auto") return RequireNeutral(choice, R"("none")");
-  if (!has_tools) return absl::OkStatus();
-  return body["tools"].Error(R"(is not supported, except with tool_choice "none")");
+absl::Status ReadToolChoice(const JsonField& body, v1::ChatRequest& request) {
+  if (const JsonField choice = body["tool_choice"]; choice.is_set() && choice.value() != "auto") {
+    if (choice.value() != "none") {
+      return choice.Error(R"(is not supported, except as "auto" or "none": Baton cannot force )"
+                          "the model to call a tool");
+    }
+    request.set_tool_choice(v1::TOOL_CHOICE_NONE);
+  }
+  return Copy(body["parallel_tool_calls"], request, &v1::ChatRequest::set_parallel_tool_calls);
 }
 
 absl::Status ReadChatLogprobs(const JsonField& body, Sampling& sampling) {
@@ -227,23 +249,39 @@ absl::Status ReadChatLogprobs(const JsonField& body, Sampling& sampling) {
   return absl::OkStatus();
 }
 
-absl::Status ReadOnePrompt(const JsonField& prompt, v1::GenerateRequest& request) {
+// Into a GenerateRequest or a Prompt.
+template <typename Holder>
+absl::Status ReadOnePrompt(const JsonField& prompt, Holder& holder) {
   if (prompt.is_set() && prompt.value().is_array()) {
-    return ReadTokenIds(prompt, *request.mutable_tokens()->mutable_ids());
+    return ReadTokenIds(prompt, *holder.mutable_tokens()->mutable_ids());
   }
-  ABSL_ASSIGN_OR_RETURN(*request.mutable_text(), prompt.Require<std::string>());
+  ABSL_ASSIGN_OR_RETURN(*holder.mutable_text(), prompt.Require<std::string>());
   return absl::OkStatus();
 }
 
-// Text or token ids, or a batch of one of these.
+// Text or token ids, or a batch of these.
 absl::Status ReadPrompt(const JsonField& prompt, v1::GenerateRequest& request) {
   const bool is_batch = prompt.is_set() && prompt.value().is_array() && !prompt.value().empty() &&
                         (prompt.value().front().is_string() || prompt.value().front().is_array());
   if (!is_batch) return ReadOnePrompt(prompt, request);
-  if (prompt.value().size() > 1) {
-    return prompt.Error("holds several prompts, which is not supported; send a request for each");
+  return prompt.ForEachItem([&](const JsonField& item) {
+    return prompt.value().size() == 1
+               ? ReadOnePrompt(item, request)
+               : ReadOnePrompt(item, *request.mutable_batch()->add_prompts());
+  });
+}
+
+// With echo, logprobs cover the prompt too.
+absl::Status ReadEcho(const JsonField& body, OpenAiCall<v1::GenerateRequest>& call) {
+  ABSL_RETURN_IF_ERROR(Copy(body["echo"], call.request, &v1::GenerateRequest::set_echo));
+  Sampling& sampling = *call.request.mutable_sampling();
+  if (!call.request.echo() || !sampling.has_logprobs()) return absl::OkStatus();
+  call.format.echo_logprobs = sampling.logprobs();
+  // A negative number is left for the router to refuse.
+  if (sampling.prompt_logprobs() >= 0) {
+    sampling.set_prompt_logprobs(std::max(sampling.prompt_logprobs(), sampling.logprobs()));
   }
-  return prompt.ForEachItem([&](const JsonField& item) { return ReadOnePrompt(item, request); });
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -255,7 +293,9 @@ absl::StatusOr<OpenAiCall<v1::ChatRequest>> ParseChatRequest(std::string_view bo
   ABSL_RETURN_IF_ERROR(ReadCall(fields, call));
   ABSL_RETURN_IF_ERROR(ReadChatLogprobs(fields, *call.request.mutable_sampling()));
   ABSL_RETURN_IF_ERROR(ReadConversation(fields, *call.request.mutable_conversation()));
-  ABSL_RETURN_IF_ERROR(RefuseToolCalls(fields, !call.request.conversation().tools_json().empty()));
+  ABSL_RETURN_IF_ERROR(ReadToolChoice(fields, call.request));
+  ABSL_RETURN_IF_ERROR(RequireNeutral(fields["echo"], "false"));
+  ABSL_ASSIGN_OR_RETURN(call.format.reasoning, fields["include_reasoning"].ValueOr(true));
   call.format.logprobs = call.request.sampling().has_logprobs();
   return call;
 }
@@ -269,6 +309,7 @@ absl::StatusOr<OpenAiCall<v1::GenerateRequest>> ParseCompletionRequest(std::stri
   ABSL_RETURN_IF_ERROR(ReadCall(fields, call));
   ABSL_RETURN_IF_ERROR(Copy(fields["logprobs"], sampling, &Sampling::set_logprobs));
   ABSL_RETURN_IF_ERROR(ReadPrompt(fields["prompt"], call.request));
+  ABSL_RETURN_IF_ERROR(ReadEcho(fields, call));
   ABSL_RETURN_IF_ERROR(Copy(fields["add_special_tokens"], call.request,
                             &v1::GenerateRequest::set_add_special_tokens));
   call.format.logprobs = sampling.has_logprobs();
@@ -278,6 +319,7 @@ absl::StatusOr<OpenAiCall<v1::GenerateRequest>> ParseCompletionRequest(std::stri
 absl::StatusOr<v1::TokenizeRequest> ParseTokenizeRequest(std::string_view body) {
   ABSL_ASSIGN_OR_RETURN(const Json document, ParseBody(body));
   const JsonField fields(document);
+  ABSL_RETURN_IF_ERROR(RequireNeutral(fields["truncate_prompt_tokens"], ""));
   v1::TokenizeRequest request;
   ABSL_ASSIGN_OR_RETURN(*request.mutable_model(), StringOrEmpty(fields["model"]));
   if (fields["prompt"].is_set() == fields["messages"].is_set()) {

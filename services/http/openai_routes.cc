@@ -76,7 +76,7 @@ class PendingGeneration final : public PendingResponse {
       response.headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}};
     }
     const v1::Completion& completion = **output;
-    writer_.Append(completion, generation_.prompt_token_ids(), response.body);
+    writer_.Append(completion, generation_.prompts(), response.body);
     if (completion.has_usage()) return true;
     generation_.Next(mailbox_->Sender());
     return false;

@@ -127,7 +127,7 @@ def test_bad_http_requests_name_their_cause_while_a_stream_goes_on(server):
     cases = [(COMPLETIONS, body, 400, causes) for body, _, causes in BAD_GENERATIONS]
     cases += [
         (COMPLETIONS, {"prompt": "a", "model": "huge"}, 404, ["huge", "tiny"]),
-        (COMPLETIONS, {"prompt": "a", "echo": True}, 400, ["echo"]),
+        (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, ["suffix"]),
         (CHAT, {"messages": []}, 400, ["messages"]),
         (CHAT, robot, 400, ["No robots"]),
         ("/tokenize", {"prompt": "a", "model": "huge"}, 404, ["huge"]),

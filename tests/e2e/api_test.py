@@ -1,17 +1,17 @@
 """What clients get from a real model, over HTTP and gRPC."""
 
-import gzip
+import functools
 import json
 import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import jsonschema
 import openai
 import pytest
 import tokenizers
 
 from tests.support.clients import SERVICE, grpc_client, grpcurl, post, stream
+from tests.support.openapi import check_schema
 from tests.support.server import CHAT_MODEL, find_model
 
 CHAT = "/v1/chat/completions"
@@ -100,25 +100,8 @@ def test_models_are_listed(chat_server, client):
     assert (model.name, model.max_model_len, model.vocab_size) == (CHAT_MODEL, 512, 49152)
 
 
-def with_nullable(node):
-    """OpenAI's description still has OpenAPI 3.0's `nullable`, which JSON Schema lacks."""
-    if isinstance(node, list):
-        return [with_nullable(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    schema = {key: with_nullable(value) for key, value in node.items()}
-    return {"anyOf": [schema, {"type": "null"}]} if node.get("nullable") is True else schema
-
-
 def test_replies_chunks_and_errors_match_openais_description(chat_server, data_dir):
-    description = json.loads(gzip.decompress((data_dir / "openai-openapi.json.gz").read_bytes()))
-    components = with_nullable(description["components"])
-
-    def check(name, *documents):
-        schema = {"$ref": f"#/components/schemas/{name}", "components": components}
-        for document in documents:
-            jsonschema.Draft202012Validator(schema).validate(document)
-
+    check = functools.partial(check_schema, data_dir)
     for extras in (
         {},
         {"n": 2, "return_token_ids": True, "stream_options": {"include_usage": True}},

@@ -30,8 +30,8 @@ absl::StatusOr<v1::Submit> Prepare(const Request& request, const v1::ModelCard& 
                                    bool escape_special_tokens = false) {
   ABSL_ASSIGN_OR_RETURN(const auto model, ServedModel::Load(card));
   ABSL_ASSIGN_OR_RETURN(const PreparedRequest prepared,
-                        Preparer(*model, escape_special_tokens).Prepare(request));
-  return prepared.job.submit;
+                        Preparer(*model, escape_special_tokens).Prepare(request, Delivery::kWhole));
+  return prepared.prompts.front().job.submit;
 }
 
 absl::StatusOr<v1::Submit> Generate(const std::string& request,
@@ -62,6 +62,16 @@ TEST(PrepareTest, RefusesBadSamplingByName) {
       {"n", {"0", "-1", "129"}},
       {"max_tokens", {"0", "-1"}},
       {"logprobs", {"-1", "21"}},
+      {"prompt_logprobs", {"-1", "21"}},
+      {"best_of", {"0", "129", "2 n: 3"}},
+      {"truncate_prompt_tokens", {"0", "-2"}},
+      {"length_penalty", {"2", "nan use_beam_search: true", "11 use_beam_search: true"}},
+      {"early_stopping", {"true"}},
+      {"use_beam_search", {"true n: 20", "true best_of: 19 stop_token_ids: 1"}},
+      {"temperature", {"0.5 use_beam_search: true"}},
+      {"top_p", {"0 use_beam_search: true"}},
+      {"min_tokens", {"1 use_beam_search: true"}},
+      {"logit_bias", {"{key: 1 value: 1} use_beam_search: true"}},
       {"logit_bias", {"{key: 300}", "{key: -1}", "{key: 1 value: 101}", "{key: 1 value: nan}"}},
       {"stop_token_ids", {"300", "-1", "[" + Repeat("1,", 1024) + "1]"}},
       {"stop", {"''", "'" + Repeat("x", 1025) + "'", "[" + Repeat("'x',", 64) + "'x']"}},
@@ -129,6 +139,49 @@ TEST(PrepareTest, LimitsChoicesTimesPromptButNotALongPromptThatFits) {
   EXPECT_EQ(Prepare(request, card)->num_prompt_tokens(), 1 << 19);
   request.mutable_sampling()->set_n(33);
   EXPECT_THAT(Prepare(request, card), IsInvalid("n must be at most 32"));
+}
+
+TEST(PrepareTest, BeamSearchTakesSamplersThatAskForNothing) {
+  ABSL_EXPECT_OK(Sample("use_beam_search: true n: 19 temperature: 0 top_p: 1 top_k: -1 min_p: 0"));
+  ABSL_EXPECT_OK(Sample("best_of: 1 n: 3 length_penalty: 1"));
+}
+
+TEST(PrepareTest, NamesThePromptAtFaultAndLimitsABatch) {
+  const auto batch = [](int count) {
+    return "batch {" + Repeat("prompts {text: 'a'}", count) + "}";
+  };
+  EXPECT_THAT(Generate(batch(0)), IsInvalid("no prompts"));
+  EXPECT_THAT(Generate("batch { prompts { text: 'a' } prompts {} }"),
+              IsInvalid("prompt[1]: the prompt is empty"));
+  ABSL_EXPECT_OK(Generate(batch(512) + "sampling { n: 2 }"));
+  EXPECT_THAT(Generate(batch(513) + "sampling { best_of: 2 }"),
+              IsInvalid("prompts times best_of must be at most 1024, not 1026"));
+
+  auto request = ParseMessage<v1::GenerateRequest>(batch(1024));
+  for (int i = 0; i < 40'000; ++i) request.mutable_sampling()->add_custom_token_bans(1);
+  EXPECT_THAT(Prepare(request, ByteModelCard()), IsInvalid("such long lists"));
+}
+
+TEST(PrepareTest, LimitsPromptLogprobs) {
+  v1::ModelCard card = ByteModelCard();
+  card.set_max_model_len(1 << 20);
+  auto request = ParseMessage<v1::GenerateRequest>("sampling { prompt_logprobs: 15 n: 128 }");
+  request.set_text(std::string(1024, 'x'));
+  EXPECT_EQ(Prepare(request, card)->sampler().prompt_logprobs(), 15);
+  request.mutable_text()->push_back('x');
+  EXPECT_THAT(Prepare(request, card), IsInvalid("asks for 2099200 log-probabilities"));
+}
+
+TEST(PrepareTest, TruncationKeepsTheEndOfAnyPrompt) {
+  const auto truncate = [](const std::string& sampling) {
+    return Generate("text: '" + Repeat("x", 300'000) + "yz' sampling {" + sampling + "}").value();
+  };
+  EXPECT_THAT(truncate("truncate_prompt_tokens: 3").token_ids(), ElementsAre('x', 'y', 'z'));
+  EXPECT_EQ(truncate("truncate_prompt_tokens: -1").num_prompt_tokens(), 63);
+  const v1::Submit with_room = truncate("truncate_prompt_tokens: -1 max_tokens: 10");
+  EXPECT_EQ(with_room.num_prompt_tokens(), 54);
+  EXPECT_EQ(with_room.max_tokens(), 10);
+  EXPECT_EQ(Sample("truncate_prompt_tokens: 1000")->num_prompt_tokens(), 4);
 }
 
 TEST(PrepareTest, LimitsWhatIsDetokenized) {

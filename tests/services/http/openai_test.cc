@@ -69,7 +69,7 @@ TEST(OpenAiRequestTest, ReadsEverySamplingField) {
         temperature: 0.5 top_k: 4 top_p: 1 min_p: 0.25 repetition_penalty: 2 frequency_penalty: -1
         presence_penalty: 1.5 seed: -7 n: 2 logit_bias { key: 12 value: -100 } max_tokens: 9
         stop: "x" stop_token_ids: [5, 6] ignore_eos: true include_stop_str_in_output: true
-        logprobs: 3 skip_special_tokens: false
+        logprobs: 3 skip_special_tokens: false best_of: 2
       })");
 }
 
@@ -77,8 +77,8 @@ TEST(OpenAiRequestTest, NullNeutralAndUnknownFieldsSetNothing) {
   const std::string body = "\xEF\xBB\xBF" + BodyWith(R"(
       "model":null, "temperature":null, "max_tokens":null, "stop":null, "logprobs":null,
       "logit_bias":null, "stream":null, "stream_options":null, "guided_json":null, "tools":[],
-      "tool_choice":"auto", "echo":false, "suffix":"", "best_of":1, "length_penalty":1.0,
-      "min_tokens":null, "modalities":["text"], "response_format":{"type":"text","json_schema":null},
+      "tool_choice":"auto", "echo":false, "suffix":"", "use_beam_search":false,
+      "modalities":["text"], "response_format":{"type":"text","json_schema":null},
       "user":null, "priority":null, "never_heard_of":{"a":[1]})");
   const auto chat = ParseChatRequest(body);
   ABSL_ASSERT_OK(chat);
@@ -130,6 +130,7 @@ TEST(OpenAiRequestTest, ReadsEachFormOfPrompt) {
       {R"("prompt":[1,2.0])", "tokens { ids: [1, 2] }"},
       {R"("prompt":[[1,2]])", "tokens { ids: [1, 2] }"},
       {R"("prompt":[])", "tokens {}"},
+      {R"("prompt":["a",[1]])", R"(batch { prompts { text: "a" } prompts { tokens { ids: 1 } } })"},
   };
   for (const auto& [fields, expected] : cases) {
     const auto call = ParseCompletionRequest(BodyWith(fields));
@@ -169,9 +170,10 @@ TEST(OpenAiRequestTest, NamesTheFieldAtFaultInAChat) {
       {R"("response_format":"json")", "response_format.type is required"},
       {R"("guided_json":{})", "guided_json is not supported"},
       {R"("allowed_token_ids":[])", "allowed_token_ids must not be empty"},
-      {R"("best_of":3)", "best_of is not supported"},
-      {R"("tools":[{"type":"function"}])", "tools is not supported"},
-      {R"("tools":[{"type":"function"}],"tool_choice":"auto")", "tools is not supported"},
+      {R"("best_of":"3")", "best_of must be an integer"},
+      {R"("echo":true)", "echo is not supported"},
+      {R"("parallel_tool_calls":1)", "parallel_tool_calls must be true or false"},
+      {R"("tool_choice":{"type":"function","function":{"name":"f"}})", "cannot force"},
       {R"("tool_choice":"required")", "tool_choice is not supported"},
   };
   for (const auto& [fields, cause] : cases) {
@@ -184,10 +186,10 @@ TEST(OpenAiRequestTest, NamesTheFieldAtFaultInACompletion) {
       {R"("prompt":null)", "prompt is required"},
       {R"("prompt":7)", "prompt must be a string"},
       {R"("prompt":[1,"a"])", "prompt[1] must be an integer"},
-      {R"("prompt":["a","b"])", "several prompts"},
-      {R"("prompt":[[1],[2]])", "several prompts"},
+      {R"("prompt":["a",2])", "prompt[1] must be a string"},
+      {R"("prompt":[[1],["a"]])", "prompt[1][0] must be an integer"},
       {R"("logprobs":true)", "logprobs must be an integer"},
-      {R"("echo":true)", "echo is not supported"},
+      {R"("echo":1)", "echo must be true or false"},
       {R"("suffix":"x")", "suffix is not supported"},
       {R"("temperature":NaN)", "the request body is not valid JSON"},
   };
@@ -208,7 +210,6 @@ TEST(OpenAiRequestTest, ReadsTokenizeAndDetokenize) {
   EXPECT_THAT(ParseDetokenizeRequest("{}").status(), Refuses("tokens is required"));
 }
 
-constexpr int32_t kPrompt[] = {7, 8};
 constexpr std::string_view kUsage =
     " usage { prompt_tokens: 2 completion_tokens: 3 cached_tokens: 1 }";
 
@@ -217,9 +218,10 @@ Json Parsed(std::string_view text) { return ParseJson(text, text).value(); }
 
 std::string Write(const ReplyFormat& format, const std::vector<std::string>& completions) {
   ReplyWriter writer(format, /*created=*/5);
+  const TokenizedPrompt prompt{{7, 8}, "é"};
   std::string out;
   for (const std::string& text : completions) {
-    writer.Append(FromText<v1::Completion>(R"(id: "i" model: 'm"' )" + text), kPrompt, out);
+    writer.Append(FromText<v1::Completion>(R"(id: "i" model: 'm"' )" + text), {&prompt, 1}, out);
   }
   return out;
 }
@@ -302,6 +304,28 @@ TEST(OpenAiReplyTest, CompletionLogprobsCountCharactersAcrossChunks) {
   format.tokens_as_ids = true;
   EXPECT_THAT(EventValues(Write(format, deltas), "/choices/0/logprobs/tokens"),
               ElementsAre(R"(["token_id:1"])", R"(["token_id:4","token_id:5"])"));
+}
+
+TEST(OpenAiReplyTest, WritesThePromptsLogprobsInBothShapesAndOnlyOnce) {
+  const auto call = ParseCompletionRequest(
+      BodyWith(R"("echo":true,"logprobs":0,"prompt_logprobs":1,"stream":true)"));
+  EXPECT_EQ(call->request.sampling().prompt_logprobs(), 1);
+  const std::string stream =
+      Write(call->format,
+            {R"(choices { prompt_logprobs { chosen { token_id: 8 token_bytes: "b" logprob: -3 }
+                                      top { token_id: 9 token_bytes: "c" logprob: -1 } }
+                    logprobs { chosen { token_bytes: "d" logprob: -2 } } })",
+             absl::StrCat(R"(choices { logprobs { chosen { token_bytes: "e" logprob: -4 } } })",
+                          kUsage)});
+  EXPECT_THAT(EventValues(stream, "/choices/0/logprobs"),
+              ElementsAre(R"({"tokens":["é","b","d"],"token_logprobs":[null,-3,-2],)"
+                          R"("top_logprobs":[null,{"b":-3},{"d":-2}],"text_offset":[0,1,2]})",
+                          R"({"tokens":["e"],"token_logprobs":[-4],"top_logprobs":[{"e":-4}],)"
+                          R"("text_offset":[3]})"));
+  EXPECT_THAT(EventValues(stream, "/choices/0/prompt_logprobs"),
+              ElementsAre(R"([null,{"8":{"logprob":-3,"rank":null,"decoded_token":"b"},)"
+                          R"("9":{"logprob":-1,"rank":1,"decoded_token":"c"}}])",
+                          "absent"));
 }
 
 TEST(OpenAiReplyTest, MapsErrorsToHttp) {
