@@ -392,6 +392,8 @@ void Router::Detokenize(v1::DetokenizeRequest request, Callback<v1::DetokenizeRe
 
 v1::ListModelsResponse Router::ListModels() const { return impl_->registry().List(); }
 
+ModelOrError Router::FindModel(std::string_view name) const { return impl_->registry().Find(name); }
+
 bool Router::ready() const { return impl_->ready(); }
 
 void Router::GetStatus(Callback<v1::ClusterStatus> done) { impl_->GetStatus(std::move(done)); }

@@ -24,6 +24,8 @@
 
 namespace baton {
 
+class ServedModel;
+
 struct RouterOptions {
   // Routing, the queue's bound, failover and timeouts.
   DispatchOptions dispatch;
@@ -92,6 +94,8 @@ class Router {
 
   // The models that have a worker or whose requests may still wait for one, by name.
   v1::ListModelsResponse ListModels() const;
+  // The model that a request with this `name` would get, or its error.
+  absl::StatusOr<std::shared_ptr<const ServedModel>> FindModel(std::string_view name) const;
   // Whether any worker serves that is not draining, and shutdown has not begun.
   bool ready() const;
 

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +13,7 @@
 #include "services/http/errors.h"
 #include "services/http/openai_reply.h"
 #include "services/http/openai_request.h"
+#include "services/http/pending_call.h"
 
 namespace baton {
 namespace {
@@ -24,47 +24,20 @@ constexpr std::string_view kModelPath = "/v1/models/";
 
 int64_t UnixNow() { return absl::ToUnixSeconds(absl::Now()); }
 
-// Carries one result at a time from a router callback to the connection, which may be gone by then.
-template <typename T>
-class Mailbox : public std::enable_shared_from_this<Mailbox<T>> {
- public:
-  explicit Mailbox(const HttpRequest& request) : wake_(request.wake) {}
-
-  Router::Callback<T> Sender() {
-    return [self = this->shared_from_this()](absl::StatusOr<T> result) {
-      {
-        const std::scoped_lock lock(self->mutex_);
-        self->result_ = std::move(result);
-      }
-      self->wake_();
-    };
-  }
-
-  std::optional<absl::StatusOr<T>> Take() {
-    const std::scoped_lock lock(mutex_);
-    return std::exchange(result_, std::nullopt);
-  }
-
- private:
-  const std::function<void()> wake_;
-  std::mutex mutex_;
-  std::optional<absl::StatusOr<T>> result_;
-};
-
 // Asks the router for one output at a time. While the client is slow, further tokens therefore wait
 // in the router's bounded buffer. Destroying the Generation cancels it.
 class PendingGeneration final : public PendingResponse {
  public:
   PendingGeneration(const HttpRequest& request, Generation generation, const ReplyFormat& format)
-      : mailbox_(std::make_shared<Mailbox<v1::Completion>>(request)),
+      : slot_(std::make_shared<ResultSlot<v1::Completion>>(request)),
         generation_(std::move(generation)),
         writer_(format, UnixNow()),
         stream_(format.stream) {
-    generation_.Next(mailbox_->Sender());
+    generation_.Next(slot_->Sender());
   }
 
   bool Poll(HttpResponse& response) override {
-    const std::optional<absl::StatusOr<v1::Completion>> output = mailbox_->Take();
+    const std::optional<absl::StatusOr<v1::Completion>> output = slot_->Take();
     if (!output) return false;
     if (!output->ok()) {
       Fail(output->status(), response);
@@ -78,7 +51,7 @@ class PendingGeneration final : public PendingResponse {
     const v1::Completion& completion = **output;
     writer_.Append(completion, generation_.prompts(), response.body);
     if (completion.has_usage()) return true;
-    generation_.Next(mailbox_->Sender());
+    generation_.Next(slot_->Sender());
     return false;
   }
 
@@ -91,32 +64,12 @@ class PendingGeneration final : public PendingResponse {
     }
   }
 
-  const std::shared_ptr<Mailbox<v1::Completion>> mailbox_;
+  const std::shared_ptr<ResultSlot<v1::Completion>> slot_;
   Generation generation_;
   ReplyWriter writer_;
   const bool stream_;
   // Whether status 200 has gone out.
   bool streaming_ = false;
-};
-
-template <typename Response>
-class PendingCall final : public PendingResponse {
- public:
-  explicit PendingCall(const HttpRequest& request)
-      : mailbox_(std::make_shared<Mailbox<Response>>(request)) {}
-
-  Router::Callback<Response> Sender() { return mailbox_->Sender(); }
-
-  bool Poll(HttpResponse& response) override {
-    const std::optional<absl::StatusOr<Response>> result = mailbox_->Take();
-    if (!result) return false;
-    response =
-        result->ok() ? HttpResponse{.body = ReplyJson(**result)} : ErrorResponse(result->status());
-    return true;
-  }
-
- private:
-  const std::shared_ptr<Mailbox<Response>> mailbox_;
 };
 
 template <typename Request>
@@ -144,7 +97,7 @@ HttpRoute CallRoute(std::string path, Router& router,
           [&router, parse, start](const HttpRequest& request) -> HttpReply {
             absl::StatusOr<Request> message = parse(request.body);
             if (!message.ok()) return ErrorResponse(message.status());
-            auto pending = std::make_unique<PendingCall<Response>>(request);
+            auto pending = std::make_unique<PendingCall<Response>>(request, [](const Response& response) { return ReplyJson(response); });
             (router.*start)(*std::move(message), pending->Sender());
             return pending;
           }};

@@ -1,0 +1,70 @@
+// How a router's callback reaches the connection that waits for it.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "router/router.h"
+#include "services/http/errors.h"
+#include "services/http/server.h"
+
+namespace baton {
+
+// Carries one result at a time from a router callback to the connection, which may be gone by then.
+// Safe from any thread.
+template <typename T>
+class ResultSlot : public std::enable_shared_from_this<ResultSlot<T>> {
+ public:
+  explicit ResultSlot(const HttpRequest& request) : wake_(request.wake) {}
+
+  Router::Callback<T> Sender() {
+    return [self = this->shared_from_this()](absl::StatusOr<T> result) {
+      {
+        const std::scoped_lock lock(self->mutex_);
+        self->result_ = std::move(result);
+      }
+      self->wake_();
+    };
+  }
+
+  std::optional<absl::StatusOr<T>> Take() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(result_, std::nullopt);
+  }
+
+ private:
+  const std::function<void()> wake_;
+  std::mutex mutex_;
+  std::optional<absl::StatusOr<T>> result_;
+};
+
+// The response to a call that has one result.
+template <typename Response>
+class PendingCall final : public PendingResponse {
+ public:
+  using ToJson = std::string (*)(const Response&);
+
+  PendingCall(const HttpRequest& request, ToJson to_json)
+      : slot_(std::make_shared<ResultSlot<Response>>(request)), to_json_(to_json) {}
+
+  Router::Callback<Response> Sender() { return slot_->Sender(); }
+
+  bool Poll(HttpResponse& response) override {
+    const std::optional<absl::StatusOr<Response>> result = slot_->Take();
+    if (!result) return false;
+    response =
+        result->ok() ? HttpResponse{.body = to_json_(**result)} : ErrorResponse(result->status());
+    return true;
+  }
+
+ private:
+  const std::shared_ptr<ResultSlot<Response>> slot_;
+  const ToJson to_json_;
+};
+
+}  // namespace baton
