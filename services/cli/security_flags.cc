@@ -39,6 +39,20 @@ void AddServerNameFlag(FlagSet& flags, ClientSecurity& options) {
               "The name that the other side's certificate must have. Default: its host");
 }
 
+void AddCorsFlags(FlagSet& flags, CorsOptions& options) {
+  flags.StartGroup("Web pages of other origins (CORS)");
+  const auto add_list = [&flags](const char* name, std::string& field, const std::string& help) {
+    flags.Add(name, field, help).type_name = "LIST";
+  };
+  add_list(kAllowedOriginsFlag, options.origins,
+           "The origins whose pages may call, as a JSON array or between commas; * is any. "
+           "Default: none");
+  add_list(kAllowedMethodsFlag, options.methods, "The methods that they may use");
+  add_list(kAllowedHeadersFlag, options.headers, "The headers that they may send");
+  flags.AddSwitch("--allow-credentials", options.allow_credentials,
+                  "They may also send cookies and client certificates");
+}
+
 }  // namespace
 
 void AddApiSecurityFlags(FlagSet& flags, ServerSecurity& options) {
@@ -47,6 +61,7 @@ void AddApiSecurityFlags(FlagSet& flags, ServerSecurity& options) {
   AddKeyFlags(flags, kAdminKeyFlag, options.admin_key, "Keys for `baton status` and `baton drain`");
   AddTlsFlags(flags, options.tls, "A PEM certificate chain, which turns on TLS on both ports",
               "Clients need a certificate from one of these authorities");
+  AddCorsFlags(flags, options.cors);
 }
 
 void AddWorkerLinkFlags(FlagSet& flags, ClientSecurity& options) {

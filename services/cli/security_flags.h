@@ -1,4 +1,4 @@
-// The flags for keys and TLS; docs/security.md is their manual.
+// The flags for keys, TLS and CORS; docs/security.md is their manual.
 #pragma once
 
 #include <string>

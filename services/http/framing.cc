@@ -21,8 +21,8 @@ std::string FormatHead(const HttpResponse& response, std::string_view reason,
   } else if (framing.can_chunk) {
     head += "Transfer-Encoding: chunked\r\n";
   }
-  for (const auto& [name, value] : response.headers) {
-    absl::StrAppend(&head, name, ": ", value, "\r\n");
+  for (const HeaderFields* fields : {&framing.cors_fields, &response.headers}) {
+    for (const auto& [name, value] : *fields) absl::StrAppend(&head, name, ": ", value, "\r\n");
   }
   head += "\r\n";
   return head;

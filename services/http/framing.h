@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "services/http/server.h"
+#include "services/security/cors.h"
 
 namespace baton {
 
@@ -18,6 +19,7 @@ struct Framing {
   bool keep_alive = false;
   // Empty for a request whose header could not be read.
   std::string request_id;
+  HeaderFields cors_fields;
 };
 
 // `reason` is the phrase for the response's status. `length` is unset for a stream.

@@ -127,6 +127,22 @@ Framing FramingOf(const Parser::value_type& message) {
           .request_id = ChooseRequestId(message[kRequestIdHeader])};
 }
 
+WebCaller WebCallerOf(const Parser::value_type& message) {
+  return {.origin = message[http::field::origin],
+          .host = message[http::field::host],
+          .fetch_site = message["Sec-Fetch-Site"]};
+}
+
+// A browser asks with no key whether a page may send a request. Empty for any other request.
+std::optional<HttpResponse> AnswerPreflight(const Parser::value_type& message, const Cors& cors) {
+  const std::string_view method = message["Access-Control-Request-Method"];
+  if (message.method() != http::verb::options || method.empty()) return std::nullopt;
+  absl::StatusOr<HeaderFields> fields =
+      cors.PreflightFields(WebCallerOf(message), method, message["Access-Control-Request-Headers"]);
+  if (!fields.ok()) return ErrorResponse(fields.status());
+  return HttpResponse{.content_type = "text/plain", .headers = *std::move(fields)};
+}
+
 bool ExpectsContinue(const Parser& parser) {
   return parser.is_header_done() && parser.get().version() >= 11 &&
          absl::EqualsIgnoreCase(parser.get()[http::field::expect], "100-continue");
@@ -188,6 +204,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
       framing = FramingOf(parser.get());
       refusal = CheckCaller(parser.get(), framing.request_id);
     }
+    // Also after an error, such as a Content-Length over the limit.
+    if (options_.gate != nullptr) {
+      framing.cors_fields = options_.gate->cors().ResponseFields(parser.get()[http::field::origin]);
+    }
     if (!error && !refusal) {
       error = co_await ReadUntil(&Parser::is_done, parser, deadline);
       if (!error) refusal = CheckEncodings(parser);
@@ -206,12 +226,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
   }
 
+  // The answer to a request that is to reach no route.
   std::optional<HttpResponse> CheckCaller(const Parser::value_type& message,
                                           std::string_view id) const {
     if (options_.gate == nullptr) return std::nullopt;
+    if (auto answer = AnswerPreflight(message, options_.gate->cors())) return answer;
     const Caller caller{.authorization = message[http::field::authorization],
                         .has_certificate = stream_.has_client_certificate(),
-                        .request_id = id};
+                        .request_id = id,
+ .web = WebCallerOf(message)};
     const absl::Status status = options_.gate->CheckHttp(PathOfTarget(message.target()), caller);
     return status.ok() ? std::nullopt : std::optional(ErrorResponse(status));
   }

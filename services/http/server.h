@@ -83,7 +83,8 @@ struct HttpServerOptions {
   absl::Duration write_timeout = absl::Seconds(60);
   // Null is plain HTTP. With TLS, the process must ignore SIGPIPE.
   std::shared_ptr<const TlsCredentials> tls;
-  // Sees each request before its body is read, and before any route. Null lets all through.
+  // Sees each request before its body is read, and before any route, and gives each response its
+  // CORS headers. Null lets all through.
   std::shared_ptr<const Gate> gate;
 };
 

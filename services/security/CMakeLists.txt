@@ -1,1 +1,1 @@
-baton_library(baton_security PCH base DEPS OpenSSL::SSL)
+baton_library(baton_security PCH messages DEPS baton_proto OpenSSL::SSL)

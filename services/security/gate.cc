@@ -46,6 +46,7 @@ absl::StatusOr<std::shared_ptr<const Gate>> Gate::Load(const ServerSecurity& opt
   ABSL_ASSIGN_OR_RETURN(self->keys_, KeySet::Load(options.key));
   ABSL_ASSIGN_OR_RETURN(self->admin_keys_, KeySet::Load(options.admin_key));
   self->needs_certificate_ = !options.tls.ca_certs.empty();
+  ABSL_ASSIGN_OR_RETURN(self->cors_, Cors::Create(options.cors));
   return self;
 }
 
@@ -71,6 +72,7 @@ absl::Status Gate::Report(std::string_view target, const Caller& caller,
 }
 
 absl::Status Gate::Check(const Caller& caller, bool is_admin_call) const {
+  ABSL_RETURN_IF_ERROR(cors_.CheckOrigin(caller.web));
   if (needs_certificate_ && !caller.has_certificate) {
     return absl::UnauthenticatedError("this call needs a client certificate");
   }

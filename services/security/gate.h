@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "services/security/cors.h"
 #include "services/security/key_set.h"
 #include "services/security/options.h"
 
@@ -22,6 +23,7 @@ struct Caller {
   bool has_certificate = false;
   // Only passed on, to a RefusalListener.
   std::string_view request_id;
+  WebCaller web;
 };
 
 // Gets the path or method of a refused call, on the server's thread. It must not wait.
@@ -38,9 +40,10 @@ class Gate {
   bool is_open() const { return keys_->empty() && !needs_certificate_; }
 
   std::vector<std::string> keys() const { return keys_->all(); }
+  const Cors& cors() const { return cors_; }
 
-  // OK, UNAUTHENTICATED, or PERMISSION_DENIED for an API key on an admin call. `path` is decoded
-  // and has no query; `method` is "/SERVICE/METHOD".
+  // OK, UNAUTHENTICATED, or PERMISSION_DENIED for a foreign web page or an API key on an admin
+  // call. `path` is decoded and has no query; `method` is "/SERVICE/METHOD".
   absl::Status CheckHttp(std::string_view path, const Caller& caller) const;
   absl::Status CheckRpc(std::string_view method, const Caller& caller) const;
 
@@ -56,6 +59,7 @@ class Gate {
   std::unique_ptr<KeySet> keys_;
   std::unique_ptr<KeySet> admin_keys_;
   bool needs_certificate_ = false;
+  Cors cors_;
 };
 
 }  // namespace baton

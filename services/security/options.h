@@ -10,6 +10,9 @@ namespace baton {
 inline constexpr char kApiKeyFlag[] = "--api-key";
 inline constexpr char kAdminKeyFlag[] = "--admin-key";
 inline constexpr char kWorkerTokenFlag[] = "--worker-token";
+inline constexpr char kAllowedOriginsFlag[] = "--allowed-origins";
+inline constexpr char kAllowedMethodsFlag[] = "--allowed-methods";
+inline constexpr char kAllowedHeadersFlag[] = "--allowed-headers";
 
 // FLAG and FLAG-file.
 struct KeyOptions {
@@ -32,11 +35,20 @@ struct TlsOptions {
   bool is_set() const { return !certfile.empty() || !keyfile.empty() || !ca_certs.empty(); }
 };
 
+// The lists are as typed: a JSON array, or items between commas.
+struct CorsOptions {
+  std::string origins;
+  std::string methods = "*";
+  std::string headers = "*";
+  bool allow_credentials = false;
+};
+
 struct ServerSecurity {
   // Opens every call but those of the Admin service.
   KeyOptions key = {.flag = kApiKeyFlag};
   KeyOptions admin_key = {.flag = kAdminKeyFlag};
   TlsOptions tls;
+  CorsOptions cors;
   // False for a worker, whose HTTP port has only probes and metrics.
   bool tls_covers_http = true;
 };
