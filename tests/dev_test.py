@@ -60,7 +60,8 @@ def run_with_stand_ins(tmp_path: Path, command: str, **variables: str) -> tuple[
     checkout = tmp_path / "check out"
     shutil.copytree(REPOSITORY / "cmake", checkout / "cmake")
     shutil.copy(REPOSITORY / "dev", checkout)
-    for name in ("bin/micromamba", "tests/deploy/install_promtool.sh", "build/bin/baton"):
+    installers = ("tests/deploy/install_promtool.sh", "tests/page/install_chromium.sh")
+    for name in ("bin/micromamba", *installers, "build/bin/baton"):
         (checkout / name).parent.mkdir(parents=True)
         (checkout / name).write_text(STAND_IN)
         (checkout / name).chmod(0o755)
@@ -81,7 +82,9 @@ def test_tests_get_the_environment_of_each_folder(tmp_path):
     assert calls.splitlines()[-1].startswith("python -m pytest")
 
 
-@pytest.mark.parametrize("step", ["--build", ".env/test", ".env/deploy", "promtool", "ctest"])
+@pytest.mark.parametrize(
+    "step", ["--build", ".env/test", ".env/deploy", "promtool", "chromium", "ctest"]
+)
 def test_a_failure_in_any_step_fails_the_run(tmp_path, step):
     status, calls = run_with_stand_ins(tmp_path, "test", FAIL=step)
     assert status == 1

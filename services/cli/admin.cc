@@ -17,10 +17,10 @@
 #include "absl/time/time.h"
 #include "baton/v1/admin.grpc.pb.h"
 #include "grpcpp/grpcpp.h"
-#include "proto/json.h"
 #include "services/cli/commands.h"
 #include "services/cli/console.h"
 #include "services/grpc/channel.h"
+#include "services/http/status_route.h"
 
 namespace baton {
 namespace {
@@ -38,43 +38,6 @@ absl::StatusOr<v1::ClusterStatus> GetStatus(const Dialer& dialer, v1::Admin::Stu
   const grpc::Status status = stub.GetStatus(&context, {}, &cluster);
   if (!status.ok()) return dialer.ExplainFailure(target, status);
   return cluster;
-}
-
-const char* RoleName(v1::Role role) {
-  if (role == v1::ROLE_PREFILL) return "prefill";
-  return role == v1::ROLE_DECODE ? "decode" : "both";
-}
-
-const char* StateName(const v1::WorkerStatus& worker) {
-  return worker.draining() ? "draining" : "serving";
-}
-
-std::string FormatJson(const v1::ClusterStatus& cluster) {
-  Json workers = Json::array();
-  for (const v1::WorkerStatus& worker : cluster.workers()) {
-    Json& entry = workers.emplace_back();
-    entry["id"] = worker.worker_id();
-    entry["address"] = worker.address();
-    entry["model"] = worker.model();
-    entry["role"] = RoleName(worker.role());
-    entry["state"] = StateName(worker);
-    entry["device"] = worker.device();
-    entry["deterministic"] = worker.deterministic();
-    entry["num_running"] = worker.load().num_running();
-    entry["num_waiting"] = worker.load().num_waiting();
-    entry["num_prefill_tokens"] = worker.load().num_prefill_tokens();
-    entry["max_num_seqs"] = worker.max_num_seqs();
-    entry["block_size"] = worker.block_size();
-    entry["num_blocks"] = worker.num_blocks();
-    entry["num_used_blocks"] = worker.load().num_used_blocks();
-    entry["num_cached_blocks"] = worker.num_cached_blocks();
-    entry["num_host_blocks"] = worker.num_host_blocks();
-    entry["transport"] = worker.transport().empty() ? Json() : Json(worker.transport());
-  }
-  Json document;
-  document["workers"] = std::move(workers);
-  document["num_queued_requests"] = cluster.num_queued_requests();
-  return DumpJson(document) + "\n";
 }
 
 Row RowOf(const v1::WorkerStatus& worker) {
@@ -134,7 +97,7 @@ absl::Status Run(const StatusCommand& command) {
   ABSL_ASSIGN_OR_RETURN(const Dialer dialer, Dialer::Create(command.security));
   const auto stub = v1::Admin::NewStub(dialer.Open(command.target));
   ABSL_ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, GetStatus(dialer, *stub, command.target));
-  return Print(command.json ? FormatJson(cluster) : FormatTable(cluster));
+  return Print(command.json ? StatusJson(cluster) : FormatTable(cluster));
 }
 
 absl::Status Run(const DrainCommand& command) {

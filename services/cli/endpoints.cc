@@ -66,6 +66,7 @@ void PrintFirstSteps(const Addresses& addresses) {
   const std::string target = addresses.grpc == kDefaultTarget ? "" : " --target " + addresses.grpc;
   std::cerr << absl::StrCat("Try it in another terminal:  ", program_invocation_name, " chat",
                             target, addresses.is_https ? " --tls" : "",
+                            "\nOr in a browser:  ", addresses.url(),
                             "\nOpenAI clients take the base URL ", addresses.url(), "/v1\n");
 }
 

@@ -1,6 +1,7 @@
 #include "services/cli/router_node.h"
 
 #include <algorithm>
+#include <iterator>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -14,8 +15,11 @@
 #include "absl/time/clock.h"
 #include "services/grpc/admin_service.h"
 #include "services/grpc/inference_service.h"
+#include "services/http/kobold_routes.h"
 #include "services/http/openai_routes.h"
+#include "services/http/status_route.h"
 #include "services/log/request_log.h"
+#include "services/page/page_routes.h"
 
 namespace baton {
 namespace {
@@ -37,12 +41,16 @@ absl::StatusOr<std::unique_ptr<RouterNode>> RouterNode::Start(const ListenOption
     return MetricsResponse(metrics.Text());
   };
   std::vector<HttpRoute> routes = OpenAiRoutes(*self->router_);
+  std::ranges::move(KoboldRoutes(*self->router_), std::back_inserter(routes));
+  std::ranges::move(PageRoutes(), std::back_inserter(routes));
+  routes.push_back(StatusRoute(*self->router_));
   routes.push_back({"GET", "/metrics", answer_metrics});
   const auto count_refusal = [&router = *self->router_](std::string_view target,
                                                         const Caller& caller,
                                                         absl::StatusCode code) {
-    if (!IsGenerationPath(target) && !IsGenerationMethod(target)) return;
-    router.CountRejection(code, ChooseRequestId(caller.request_id));
+    if (IsGenerationPath(target) || IsKoboldGenerationPath(target) || IsGenerationMethod(target)) {
+      router.CountRejection(code, ChooseRequestId(caller.request_id));
+    }
   };
   ABSL_ASSIGN_OR_RETURN(self->endpoints_, Endpoints::Start(listen, std::move(routes),
                                                            {MakeInferenceService(*self->router_),

@@ -43,11 +43,7 @@ class PendingGeneration final : public PendingResponse {
       Fail(output->status(), response);
       return true;
     }
-    if (stream_ && !std::exchange(streaming_, true)) {
-      response.content_type = "text/event-stream; charset=utf-8";
-      // The second keeps nginx from holding events back.
-      response.headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}};
-    }
+    if (stream_ && !std::exchange(streaming_, true)) MakeEventStream(response);
     const v1::Completion& completion = **output;
     writer_.Append(completion, generation_.prompts(), response.body);
     if (completion.has_usage()) return true;
@@ -97,7 +93,8 @@ HttpRoute CallRoute(std::string path, Router& router,
           [&router, parse, start](const HttpRequest& request) -> HttpReply {
             absl::StatusOr<Request> message = parse(request.body);
             if (!message.ok()) return ErrorResponse(message.status());
-            auto pending = std::make_unique<PendingCall<Response>>(request, [](const Response& response) { return ReplyJson(response); });
+            auto pending = std::make_unique<PendingCall<Response>>(
+                request, [](const Response& response) { return ReplyJson(response); });
             (router.*start)(*std::move(message), pending->Sender());
             return pending;
           }};

@@ -82,15 +82,6 @@ absl::Status ReadStops(const JsonField& field, Sampling& sampling) {
   return absl::OkStatus();
 }
 
-absl::Status ReadLogitBias(const JsonField& field, Sampling& sampling) {
-  return field.ForEachMember([&](std::string_view key, const JsonField& bias) -> absl::Status {
-    int32_t token_id = 0;
-    if (!absl::SimpleAtoi(key, &token_id)) return bias.Error("is not keyed by a token id");
-    ABSL_ASSIGN_OR_RETURN((*sampling.mutable_logit_bias())[token_id], RequireFloat(bias));
-    return absl::OkStatus();
-  });
-}
-
 // Each stage is a name or a number.
 absl::Status ReadStageOrder(const JsonField& body, Sampling& sampling) {
   const JsonField order =
@@ -118,6 +109,15 @@ absl::Status ReadTokenSets(const JsonField& body, Sampling& sampling) {
 }
 
 }  // namespace
+
+absl::Status ReadLogitBias(const JsonField& field, Sampling& sampling) {
+  return field.ForEachMember([&](std::string_view key, const JsonField& bias) -> absl::Status {
+    int32_t token_id = 0;
+    if (!absl::SimpleAtoi(key, &token_id)) return bias.Error("is not keyed by a token id");
+    ABSL_ASSIGN_OR_RETURN((*sampling.mutable_logit_bias())[token_id], RequireFloat(bias));
+    return absl::OkStatus();
+  });
+}
 
 absl::Status ReadSampling(const JsonField& body, Sampling& sampling) {
   ABSL_RETURN_IF_ERROR(CopyAll<float>(body, kFloats, sampling));

@@ -11,4 +11,7 @@ namespace baton {
 // differently. Types are checked here, and ranges by the router.
 absl::Status ReadSampling(const JsonField& body, v1::SamplingParams& sampling);
 
+// One of those: an object from token ids to biases.
+absl::Status ReadLogitBias(const JsonField& field, v1::SamplingParams& sampling);
+
 }  // namespace baton

@@ -43,6 +43,13 @@ class ResultSlot : public std::enable_shared_from_this<ResultSlot<T>> {
   std::optional<absl::StatusOr<T>> result_;
 };
 
+// Gives a response the head of a stream of server-sent events.
+inline void MakeEventStream(HttpResponse& response) {
+  response.content_type = "text/event-stream; charset=utf-8";
+  // The second keeps nginx from holding events back.
+  response.headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}};
+}
+
 // The response to a call that has one result.
 template <typename Response>
 class PendingCall final : public PendingResponse {

@@ -234,7 +234,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     const Caller caller{.authorization = message[http::field::authorization],
                         .has_certificate = stream_.has_client_certificate(),
                         .request_id = id,
- .web = WebCallerOf(message)};
+                        .web = WebCallerOf(message)};
     const absl::Status status = options_.gate->CheckHttp(PathOfTarget(message.target()), caller);
     return status.ok() ? std::nullopt : std::optional(ErrorResponse(status));
   }

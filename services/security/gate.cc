@@ -20,6 +20,12 @@ constexpr std::array<std::string_view, 3> kOpenServices = {
     "/grpc.health.v1.Health/", "/grpc.reflection.v1.ServerReflection/",
     "/grpc.reflection.v1alpha.ServerReflection/"};
 constexpr std::string_view kAdminService = "/baton.v1.Admin/";
+constexpr std::string_view kAdminPaths = "/admin/";
+
+// The page is the same on every server, and is where a person types the keys.
+bool IsOpenPath(std::string_view path) {
+  return std::ranges::count(kOpenPaths, path) > 0 || path == "/" || path.starts_with("/page/");
+}
 
 // Empty if the header has none.
 std::string_view KeyOf(const Caller& caller) {
@@ -51,8 +57,8 @@ absl::StatusOr<std::shared_ptr<const Gate>> Gate::Load(const ServerSecurity& opt
 }
 
 absl::Status Gate::CheckHttp(std::string_view path, const Caller& caller) const {
-  if (std::ranges::find(kOpenPaths, path) != kOpenPaths.end()) return absl::OkStatus();
-  return Report(path, caller, Check(caller, /*is_admin_call=*/false));
+  if (IsOpenPath(path)) return absl::OkStatus();
+  return Report(path, caller, Check(caller, path.starts_with(kAdminPaths)));
 }
 
 absl::Status Gate::CheckRpc(std::string_view method, const Caller& caller) const {

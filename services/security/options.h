@@ -44,7 +44,7 @@ struct CorsOptions {
 };
 
 struct ServerSecurity {
-  // Opens every call but those of the Admin service.
+  // Opens every call but those of the Admin service and under /admin/.
   KeyOptions key = {.flag = kApiKeyFlag};
   KeyOptions admin_key = {.flag = kAdminKeyFlag};
   TlsOptions tls;

@@ -1,7 +1,7 @@
 """The router's own cost: CPU time per streamed token, and the speed of its tokenizer.
 
-Every figure is CPU time of the whole router process, in user and kernel mode, so a busy host changes
-it little. Run it alone with `python -m tests.bench.router`.
+Every figure is CPU time of the whole router process, in user and kernel mode, so a busy host
+changes it little. Run it alone with `python -m tests.bench.router`.
 """
 
 import contextlib

@@ -42,7 +42,10 @@ WRONG_HEADERS = [
     f"Basic {KEY}",
     KEY,
 ]
-OPEN_ROUTES = {("GET", "/health"), ("GET", "/ready"), ("GET", "/metrics")}
+PAGE_FILES = ("api.js", "chat.js", "cluster.js", "dom.js", "icon.svg", "main.js", "style.css")
+OPEN_PATHS = ("/health", "/ready", "/metrics", "/", *(f"/page/{name}" for name in PAGE_FILES))
+OPEN_ROUTES = {("GET", path) for path in OPEN_PATHS}
+ADMIN_ROUTES = {("GET", "/admin/status")}
 REFUSALS = {grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED}
 REQUEST = {"prompt": "Hello", "max_tokens": 4, "ignore_eos": True}
 TEMPLATE = ("--chat-template", "{{ messages[0].content }}")
@@ -82,11 +85,11 @@ def guarded(request: pytest.FixtureRequest, dummy_model: Path, pki: Pki) -> Iter
         yield Guarded(server, authority)
 
 
-def test_every_route_but_the_probes_needs_an_api_key(guarded: Guarded) -> None:
+def test_every_route_but_the_probes_and_the_page_needs_an_api_key(guarded: Guarded) -> None:
     with http_client(guarded.server, guarded.authority) as http:
         for method, path in OPEN_ROUTES:
             assert http.request(method, path).status_code == 200
-        for method, path in routes_of(http) - OPEN_ROUTES:
+        for method, path in routes_of(http) - OPEN_ROUTES - ADMIN_ROUTES:
             for header in (*WRONG_HEADERS, f"Bearer {ADMIN_KEY}"):
                 headers = {"Authorization": header} if header else {}
                 response = http.request(method, path, json=REQUEST, headers=headers)
@@ -96,6 +99,16 @@ def test_every_route_but_the_probes_needs_an_api_key(guarded: Guarded) -> None:
             for header in (f"Bearer {KEY}", f"bearer  {OLD_KEY}"):
                 response = http.request(method, path, headers={"Authorization": header})
                 assert response.status_code in (200, 400, 404), (path, header)
+
+
+def test_status_over_http_needs_the_admin_key(guarded: Guarded) -> None:
+    with http_client(guarded.server, guarded.authority) as http:
+        for path in ("/admin/status", "/%61dmin%2fstatus"):
+            assert http.get(path).status_code == 401
+            assert http.get(path, headers=bearer(KEY)).status_code == 403
+            [worker] = http.get(path, headers=bearer(ADMIN_KEY)).json()["workers"]
+            assert worker["model"] == guarded.server.model
+        assert http.get("/page/%2e%2e/admin/status").status_code == 404
 
 
 def test_other_spellings_of_a_route_need_the_key(guarded: Guarded) -> None:
@@ -145,9 +158,11 @@ def test_refused_generations_are_counted_and_no_key_is_logged(guarded: Guarded) 
             call(channel, "/baton.v1.Inference/ChatStream", "Bearer sk-wrong")
             call(channel, "/baton.v1.Inference/ListModels")
         http.get("/v1/models")
+        for path in ("/api/v1/generate", "/api/extra/generate/stream", "/api/extra/abort"):
+            http.post(path)
         http.post("/v1/chat/completions", headers={"X-Request-Id": "after", **bearer("sk-wrong")})
         wait_until(lambda: is_logged("after"), "the refusals to be counted")
-        assert count() == before + 2
+        assert count() == before + 4
     assert "sk-" not in server.log()
 
 
@@ -234,7 +249,8 @@ def test_every_route_but_the_probes_needs_a_trusted_certificate(mutual: Server, 
     ):
         assert trusted.post("/v1/completions", json=REQUEST).status_code == 200
         for route in routes_of(trusted):
-            assert trusted.request(*route).status_code != 401
+            # It has no admin key, so admin calls are off.
+            assert (trusted.request(*route).status_code == 401) == (route in ADMIN_ROUTES)
             assert anonymous.request(*route).status_code == (200 if route in OPEN_ROUTES else 401)
             with pytest.raises(httpx.TransportError):
                 untrusted.request(*route)
