@@ -50,6 +50,10 @@ TEST_F(SamplingTest, ChainsGiveTheSameWithDrafts) {
 TEST_F(SamplingTest, MirostatResumesOnlyFromTheStateThatCameWithTheTokens) {
   Client client(Start());
   v1::Submit submit = SubmitsWithChains()[2];
+  // It starts out free, and is all but greedy well before the break.
+  submit.mutable_sampler()->mutable_chain()->set_mirostat_mu(6);
+  submit.mutable_sampler()->mutable_chain()->set_mirostat_tau(0.01F);
+  submit.mutable_sampler()->mutable_chain()->set_mirostat_eta(1);
   const v1::SequenceOutput whole = client.Run(submit);
   const int max_tokens = submit.max_tokens();
   submit.set_sequence_id(10);

@@ -109,9 +109,9 @@ TEST(SchedulerTest, PlansAheadButNotPastMaxTokens) {
   scheduler.Submit(Request(100, 16, 2));
   EXPECT_THAT(scheduler.Launch(), ElementsAre(FieldsAre(0, 0, 16)));
   EXPECT_THAT(scheduler.Launch(), ElementsAre(FieldsAre(0, 16, 1)));
-  EXPECT_THAT(scheduler.Land(), ElementsAre(FieldsAre(0, 0, Finish::kNone)));
+  EXPECT_THAT(scheduler.Land(), ElementsAre(FieldsAre(0, 0, Finish::kNone, false)));
   EXPECT_THAT(scheduler.Launch(), IsEmpty());
-  EXPECT_THAT(scheduler.Land(), ElementsAre(FieldsAre(0, 0, Finish::kLength)));
+  EXPECT_THAT(scheduler.Land(), ElementsAre(FieldsAre(0, 0, Finish::kLength, false)));
   EXPECT_EQ(scheduler.num_used_blocks(), 0);
 }
 
@@ -121,7 +121,7 @@ TEST(SchedulerTest, AStoppedSequenceKeepsItsBlocksAndRowUntilItsExtraStepCommits
   scheduler.Submit(Request(200, 4, 10));
   scheduler.Launch();
   scheduler.Launch();
-  EXPECT_THAT(scheduler.Land(kStopToken), ElementsAre(FieldsAre(0, 0, Finish::kStop)));
+  EXPECT_THAT(scheduler.Land(kStopToken), ElementsAre(FieldsAre(0, 0, Finish::kStop, false)));
   EXPECT_EQ(scheduler.num_used_blocks(), 2);
   EXPECT_THAT(scheduler.Launch(), IsEmpty());
 
