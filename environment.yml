@@ -11,6 +11,7 @@ dependencies:
   - ccache
   - pkg-config
   - patchelf
+  - pip  # Only to fetch XGrammar's source.
   - libgrpc=1.83
   - libprotobuf=7.35
   - libabseil=20260526

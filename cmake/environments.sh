@@ -56,6 +56,19 @@ ensure_environment() {
   cp "$file" "$prefix/installed.yml"
 }
 
+# Unpacks XGrammar's source package into .env/xgrammar. pip finds it, and checks its SHA-256.
+ensure_xgrammar() {
+  local prefix=$root/.env/xgrammar file=$root/worker/sampling/requirements.txt
+  if [[ -f $prefix/installed.txt && $(<"$prefix/installed.txt") == "$(<"$file")" ]]; then return; fi
+  echo "Fetching XGrammar's source from PyPI into .env/xgrammar" >&2
+  rm -rf "$prefix"
+  mkdir -p "$prefix"
+  "$root/.env/build/bin/python" -m pip download --quiet --no-deps --require-hashes \
+    --requirement "$file" --dest "$prefix" >&2 || die "cannot download XGrammar"
+  tar --extract --touch --strip-components=1 --file "$prefix"/*.tar.gz --directory "$prefix"
+  cp "$file" "$prefix/installed.txt"
+}
+
 # As it loads, UCX spends 0.4 s hooking the memory allocators, for caches that Baton turns off. That
 # is before any code of ours runs, so only its own configuration file can stop it.
 configure_ucx() {

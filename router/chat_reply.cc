@@ -1,5 +1,6 @@
 #include "router/chat_reply.h"
 
+#include <initializer_list>
 #include <string>
 #include <utility>
 
@@ -22,7 +23,8 @@ std::string NewCallId() {
   return id;
 }
 
-absl::StatusOr<std::string> ReadToolName(std::string_view tool_json, std::string_view what) {
+absl::StatusOr<ToolSchema> ReadTool(std::string_view tool_json, std::string_view what,
+                                    bool must_call) {
   const auto error = [what](std::string_view complaint) {
     return absl::InvalidArgumentError(absl::StrCat(what, complaint));
   };
@@ -33,37 +35,71 @@ absl::StatusOr<std::string> ReadToolName(std::string_view tool_json, std::string
   const Json* function = FindMember(tool, "function");
   const Json* name = function == nullptr ? nullptr : FindMember(*function, "name");
   if (name == nullptr) return error(".function.name is required");
-  if (const Json* strict = FindMember(*function, "strict"); strict != nullptr && *strict != false) {
-    return error(
-        ".function.strict is not supported, except as false: arguments are not held to "
-        "their schema");
+  ToolSchema schema = {.parameters = true, .path = absl::StrCat(what, ".function.parameters")};
+  ABSL_ASSIGN_OR_RETURN(schema.name,
+                        JsonAs<std::string>(*name, absl::StrCat(what, ".function.name")));
+  if (const Json* strict = FindMember(*function, "strict")) {
+    ABSL_ASSIGN_OR_RETURN(schema.strict,
+                          JsonAs<bool>(*strict, absl::StrCat(what, ".function.strict")));
   }
-  return JsonAs<std::string>(*name, absl::StrCat(what, ".function.name"));
+  if (schema.strict || must_call) {
+    const Json* parameters = FindMember(*function, "parameters");
+    schema.parameters = parameters != nullptr ? *parameters : Json{{"additionalProperties", false}};
+  }
+  return schema;
 }
 
-absl::StatusOr<ToolOptions> ResolveTools(const v1::ChatRequest& request, const ReplySyntax& syntax,
-                                         const ServedModel& model) {
-  if (syntax.tool_format == nullptr) {
-    const auto append_name = [](std::string* out, const ToolFormat& format) {
-      out->append(format.name);
-    };
-    return absl::InvalidArgumentError(absl::StrCat(
-        "tools cannot be used with model \"", model.name(),
-        "\": its chat template writes calls in none of the known formats (",
-        absl::StrJoin(ToolFormats(), ", ", append_name),
-        "). Set tool_choice to \"none\", or serve the model with another --chat-template"));
-  }
+absl::Status UnknownToolFormat(const ServedModel& model) {
+  const auto append_name = [](std::string* out, const ToolFormat& format) {
+    out->append(format.name);
+  };
+  return absl::InvalidArgumentError(absl::StrCat(
+      "tools cannot be used with model \"", model.name(),
+      "\": its chat template writes calls in none of the known formats (",
+      absl::StrJoin(ToolFormats(), ", ", append_name),
+      "). Set tool_choice to \"none\" or \"required\", or serve the model with another "
+      "--chat-template"));
+}
+
+absl::Status ResolveTools(const v1::ChatRequest& request, const ReplySyntax& syntax,
+                          const ServedModel& model, ChatReplyOptions& options) {
+  if (syntax.tool_format == nullptr && !options.must_call) return UnknownToolFormat(model);
+  const std::string& named = request.tool_name();
   const bool parallel = !request.has_parallel_tool_calls() || request.parallel_tool_calls();
-  ToolOptions options{.format = syntax.tool_format, .parallel = parallel && syntax.parallel_calls};
-  const auto& tools = request.conversation().tools_json();
-  for (int i = 0; i < tools.size(); ++i) {
-    ABSL_ASSIGN_OR_RETURN(std::string name, ReadToolName(tools[i], absl::StrCat("tools[", i, "]")));
-    options.names.insert(std::move(name));
+  ToolOptions& tools = options.tools.emplace();
+  tools.format = syntax.tool_format != nullptr ? syntax.tool_format : &BareToolFormat();
+  tools.parallel = parallel && syntax.parallel_calls && named.empty();
+  const auto& given = request.conversation().tools_json();
+  for (int i = 0; i < given.size(); ++i) {
+    ABSL_ASSIGN_OR_RETURN(ToolSchema tool,
+                          ReadTool(given[i], absl::StrCat("tools[", i, "]"), options.must_call));
+    if (!named.empty() && tool.name != named) continue;
+    tools.names.insert(tool.name);
+    options.tool_schemas.push_back(std::move(tool));
   }
-  return options;
+  if (!tools.names.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      named.empty() ? "tool_choice requires a call, but there are no tools"
+                    : absl::StrCat("tool_choice names ", DumpJson(named), ", which is no tool"));
+}
+
+void AddSpecialTokens(const Tokenizer& tokenizer, std::initializer_list<std::string_view> markers,
+                      std::vector<int32_t>& ids) {
+  for (const std::string_view marker : markers) {
+    for (const TokenOccurrence& token : tokenizer.FindSpecialTokens(marker)) ids.push_back(token.id);
+  }
 }
 
 }  // namespace
+
+std::vector<int32_t> FindMarkerTokens(const Tokenizer& tokenizer) {
+  std::vector<int32_t> ids;
+  AddSpecialTokens(tokenizer, {kThinkOpener, kThinkCloser}, ids);
+  for (const ToolFormat& format : ToolFormats()) {
+    AddSpecialTokens(tokenizer, {format.opener, format.closer}, ids);
+  }
+  return ids;
+}
 
 absl::StatusOr<ChatReplyOptions> ResolveChatReply(const v1::ChatRequest& request,
                                                   const ReplySyntax& syntax,
@@ -72,21 +108,19 @@ absl::StatusOr<ChatReplyOptions> ResolveChatReply(const v1::ChatRequest& request
     return absl::InvalidArgumentError(
         absl::StrCat("tool_choice has the unknown value ", int{request.tool_choice()}));
   }
-  ChatReplyOptions options{.reasoning = syntax.reasoning};
-  const auto keep = [&](std::string_view marker) {
-    for (const TokenOccurrence& token : model.tokenizer().FindSpecialTokens(marker)) {
-      options.marker_token_ids.push_back(token.id);
-    }
-  };
-  if (syntax.reasoning != Reasoning::kNone) {
-    keep(kThinkOpener);
-    keep(kThinkCloser);
+  ChatReplyOptions options{.reasoning = syntax.reasoning,
+                           .must_call = request.tool_choice() == v1::TOOL_CHOICE_REQUIRED};
+  if (!request.tool_name().empty() && !options.must_call) {
+    return absl::InvalidArgumentError("tool_name needs TOOL_CHOICE_REQUIRED");
   }
-  if (!request.conversation().tools_json().empty() &&
-      request.tool_choice() != v1::TOOL_CHOICE_NONE) {
-    ABSL_ASSIGN_OR_RETURN(options.tools, ResolveTools(request, syntax, model));
-    keep(syntax.tool_format->opener);
-    keep(syntax.tool_format->closer);
+  if (syntax.reasoning != Reasoning::kNone) {
+    AddSpecialTokens(model.tokenizer(), {kThinkOpener, kThinkCloser}, options.marker_token_ids);
+  }
+  const bool has_tools = !request.conversation().tools_json().empty();
+  if (options.must_call || (has_tools && request.tool_choice() != v1::TOOL_CHOICE_NONE)) {
+    ABSL_RETURN_IF_ERROR(ResolveTools(request, syntax, model, options));
+    const ToolFormat& format = *options.tools.value().format;
+    AddSpecialTokens(model.tokenizer(), {format.opener, format.closer}, options.marker_token_ids);
   }
   return options;
 }

@@ -7,6 +7,7 @@
 #include "absl/base/no_destructor.h"
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
+#include "router/output_grammar.h"
 
 namespace baton {
 namespace {
@@ -26,6 +27,12 @@ Observer& ObserverOf(const RouterOptions& options) {
   return options.observer != nullptr ? *options.observer : *nobody;
 }
 
+bool HasGrammar(const v1::RouterMessage& message) {
+  return std::ranges::any_of(message.submits(), [](const v1::Submit& submit) {
+    return !submit.sampler().grammar().empty();
+  });
+}
+
 absl::Status CallerLeft() { return absl::CancelledError("the request was cancelled"); }
 
 }  // namespace
@@ -37,9 +44,10 @@ Coordinator::Coordinator(const RouterOptions& options)
       dispatcher_(options.dispatch) {}
 
 void Coordinator::AddWorker(WorkerId id, std::string address, const v1::Hello& hello,
+                            std::shared_ptr<const ServedModel> model,
                             std::shared_ptr<WorkerChannel> channel, TimePoint now) {
   dispatcher_.AddWorker(id, std::move(address), hello, now);
-  workers_.emplace(id, Worker{hello.model().name(), std::move(channel)});
+  workers_.emplace(id, Worker{std::move(model), std::move(channel)});
   gauges_.try_emplace(hello.model().name());
 }
 
@@ -58,7 +66,7 @@ void Coordinator::ApplyReport(WorkerId id, const v1::Report& report, TimePoint n
     if (const auto request = Advance(progress, now, step)) requests.push_back(*request);
   }
   if (step.generated_tokens > 0) {
-    observer_.OnStep(workers_.at(id).model, step.generated_tokens, step.output_gaps);
+    observer_.OnStep(workers_.at(id).model->name(), step.generated_tokens, step.output_gaps);
   }
   // A second pass, so that a client is woken once a step however many choices it has.
   for (const RequestId request : requests) Publish(request, now);
@@ -189,8 +197,12 @@ bool Coordinator::EnqueueBacklog(TimePoint now) {
 }
 
 void Coordinator::CarryOut(Decisions& decisions, TimePoint now) {
-  for (auto& [worker, message] : decisions.messages) {
-    workers_.at(worker).channel->Send(std::move(message));
+  for (auto& [id, message] : decisions.messages) {
+    Worker& worker = workers_.at(id);
+    if (HasGrammar(message) && !std::exchange(worker.has_vocabulary, true)) {
+      *message.mutable_vocabulary() = MakeVocabulary(*worker.model);
+    }
+    worker.channel->Send(std::move(message));
   }
   for (const auto& [job, time_in_queue] : decisions.placements) {
     jobs_.at(job).queue_seconds += ToSeconds(time_in_queue);

@@ -35,7 +35,8 @@ class Coordinator {
   explicit Coordinator(const RouterOptions& options);
 
   void AddWorker(WorkerId id, std::string address, const v1::Hello& hello,
-                 std::shared_ptr<WorkerChannel> channel, TimePoint now);
+                 std::shared_ptr<const ServedModel> model, std::shared_ptr<WorkerChannel> channel,
+                 TimePoint now);
   void RemoveWorker(WorkerId id, const absl::Status& status, TimePoint now);
   void ApplyReport(WorkerId id, const v1::Report& report, TimePoint now);
   void ApplyPong(WorkerId id, TimePoint now) { dispatcher_.ApplyPong(id, now); }
@@ -78,8 +79,10 @@ class Coordinator {
   };
 
   struct Worker {
-    std::string model;
+    std::shared_ptr<const ServedModel> model;
     std::shared_ptr<WorkerChannel> channel;
+    // It is sent with the first grammar.
+    bool has_vocabulary = false;
   };
 
   using JobId = RequestId;

@@ -10,13 +10,14 @@
 #include "absl/random/random.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "router/output_grammar.h"
 
 namespace baton {
 namespace {
 
 // A text up to this size is always tokenized whole, so that a refusal can give its exact length.
 constexpr size_t kAlwaysEncodedBytes = size_t{256} << 10;
-// Every sequence carries the sampler, which may list the whole vocabulary.
+// Every sequence carries the sampler, which may list the whole vocabulary or hold a grammar.
 constexpr int64_t kMaxSamplerBytes = int64_t{32} << 20;
 
 template <typename Request>
@@ -84,12 +85,18 @@ class Assembler {
  public:
   template <typename Request>
   static absl::StatusOr<Assembler> Create(const ServedModel& model, const Request& request,
-                                          bool echo, Delivery delivery) {
+                                          bool echo, Delivery delivery,
+                                          ChatReplyOptions chat = {}) {
     ABSL_ASSIGN_OR_RETURN(PlannedSampling planned,
                           PlanChoices(request.sampling(), echo, delivery, model));
     ABSL_RETURN_IF_ERROR(CheckSize("cache_salt", request.cache_salt(), kMaxCacheSaltBytes));
     ABSL_RETURN_IF_ERROR(CheckSize("user", request.scheduling().user(), kMaxUserBytes));
+    std::string& grammar = *planned.sampling.sampler.mutable_grammar();
+    ABSL_ASSIGN_OR_RETURN(grammar, WriteOutputGrammar(request.sampling(), chat, model));
+    // A grammar counts them as text, so they must show.
+    if (!grammar.empty()) chat.marker_token_ids = FindMarkerTokens(model.tokenizer());
     Assembler assembler(model, std::move(planned), echo);
+    assembler.reply_.chat = std::move(chat);
     ABSL_RETURN_IF_ERROR(assembler.CheckSequences(/*num_prompts=*/1));
     assembler.seeded_ = request.sampling().has_seed() && request.sampling().seed() != -1;
     assembler.common_.submit.set_cache_salt(request.cache_salt());
@@ -123,8 +130,7 @@ class Assembler {
     return absl::OkStatus();
   }
 
-  PreparedRequest Finish(std::string_view id_prefix, ChatReplyOptions chat = {}) && {
-    reply_.chat = std::move(chat);
+  PreparedRequest Finish(std::string_view id_prefix) && {
     return {NewCompletionId(id_prefix), std::move(prompts_), std::move(reply_)};
   }
 
@@ -176,7 +182,7 @@ class Assembler {
     if (count <= limit) return absl::OkStatus();
     return absl::InvalidArgumentError(absl::StrCat(
         "the number of prompts times ", CountField(), " must be at most ", limit,
-        limit < kMaxSequences ? " with such long lists of tokens" : "", ", not ", count));
+        limit < kMaxSequences ? " with such a large grammar or such long lists of tokens" : "", ", not ", count));
   }
 
   absl::Status CheckTotals() const {
@@ -225,12 +231,12 @@ absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::GenerateRequest& req
 
 absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::ChatRequest& request,
                                                   Delivery delivery) const {
-  ABSL_ASSIGN_OR_RETURN(Assembler assembler,
-                        Assembler::Create(model_, request, /*echo=*/false, delivery));
   ABSL_ASSIGN_OR_RETURN(const RenderedChat chat, model_.RenderChat(request.conversation()));
   ABSL_ASSIGN_OR_RETURN(ChatReplyOptions reply, ResolveChatReply(request, chat.syntax, model_));
+  ABSL_ASSIGN_OR_RETURN(Assembler assembler, Assembler::Create(model_, request, /*echo=*/false,
+                                                               delivery, std::move(reply)));
   ABSL_RETURN_IF_ERROR(assembler.AddText(chat.text, ChatEncodeOptions(chat)));
-  return std::move(assembler).Finish("chatcmpl-", std::move(reply));
+  return std::move(assembler).Finish("chatcmpl-");
 }
 
 absl::StatusOr<v1::TokenizeResponse> Preparer::Answer(const v1::TokenizeRequest& request) const {

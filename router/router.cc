@@ -303,7 +303,8 @@ class Router::Impl {
     }
     attachment.model = name;
     models_.try_emplace(name, false);
-    coordinator_.AddWorker(id, attachment.address, hello, attachment.channel, Now());
+    coordinator_.AddWorker(id, attachment.address, hello, *registry_.Find(name),
+                           attachment.channel, Now());
     for (const v1::Report& report : std::exchange(attachment.early_reports, {})) {
       coordinator_.ApplyReport(id, report, Now());
     }

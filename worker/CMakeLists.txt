@@ -1,5 +1,6 @@
 add_subdirectory(checkpoint)
 add_subdirectory(model)
+add_subdirectory(sampling)
 add_subdirectory(scheduler)
 add_subdirectory(transfer)
 add_subdirectory(group)

@@ -15,6 +15,7 @@ constexpr ToolFormat kFormats[] = {
      .opener = "<|python_tag|>",
      .separator = ";",
      .bare = true,
+     .arguments_key = "parameters",
      .signature = R"(<|end_header_id|>{"name":"f","parameters":)"},
     {.name = "Mistral",
      .opener = "[TOOL_CALLS]",
@@ -27,6 +28,11 @@ constexpr ToolFormat kFormats[] = {
 }  // namespace
 
 std::span<const ToolFormat> ToolFormats() { return kFormats; }
+
+const ToolFormat& BareToolFormat() {
+  static constexpr ToolFormat kBare = {.opener = "<tool_call>", .separator = ";", .bare = true};
+  return kBare;
+}
 
 const ToolFormat* RecognizeToolFormat(std::string rendered) {
   std::erase_if(rendered, absl::ascii_isspace);

@@ -19,11 +19,15 @@ struct ToolFormat {
   std::string_view closer;
   // Whether an answer may also start with a call's object, without `opener`.
   bool bare = false;
+  std::string_view arguments_key = "arguments";
   // How a template of this format starts a call to the function "f", less any whitespace.
   std::string_view signature;
 };
 
 std::span<const ToolFormat> ToolFormats();
+
+// For calls that are forced on a model whose template has no format: an object and nothing else.
+const ToolFormat& BareToolFormat();
 
 // The format of a chat template that has rendered a call to "f" as part of `rendered`, or null.
 const ToolFormat* RecognizeToolFormat(std::string rendered);

@@ -134,6 +134,9 @@ void AddEngineFlags(FlagSet& flags, EngineOptions& options) {
             Real("GiB, from 0 to 65536", [](double gib) { return gib >= 0 && gib <= 65536; }));
   flags.Add("--step-timeout", options.step_timeout,
             "Seconds after which a step counts as stuck, which ends the worker", PositiveSeconds());
+  flags.Add("--grammar-timeout", options.grammar_timeout,
+            "Seconds of CPU time in which the grammar of a structured output must compile",
+            PositiveSeconds());
   flags.Add("--handoff-buffer-mb", options.handoff_buffer_mb,
             "MiB through which KV blocks pass between workers; 0 turns hand-off off. Default: "
             "chosen for the device",

@@ -70,7 +70,7 @@ constexpr std::pair<std::string_view, std::string_view> kRenamedFields[] = {
 
 // Front ends send these with every request, as false or empty.
 constexpr std::string_view kUnsupportedFields[] = {"banned_tokens", "frmtadsnsp",  "frmtrmblln",
-                                                   "frmtrmspch",    "frmttriminc", "grammar",
+                                                   "frmtrmspch",    "frmttriminc",
                                                    "images",        "logprobs",    "soft_prompt"};
 
 // The numbers of `sampler_order`.
@@ -135,6 +135,8 @@ absl::Status ReadLists(const JsonField& body, Sampling& sampling) {
   ABSL_RETURN_IF_ERROR(ReadStrings(body["stop_sequence"], *sampling.mutable_stop()));
   ABSL_ASSIGN_OR_RETURN(const bool single_line, body["singleline"].ValueOr(false));
   if (single_line) sampling.add_stop("\n");
+  ABSL_ASSIGN_OR_RETURN(const std::string grammar, body["grammar"].ValueOr<std::string>(""));
+  if (!grammar.empty()) sampling.mutable_structured_output()->set_grammar(grammar);
   if (const JsonField breakers = body["dry_sequence_breakers"]; breakers.is_set()) {
     ABSL_RETURN_IF_ERROR(
         ReadStrings(breakers, *sampling.mutable_dry_sequence_breakers()->mutable_values()));

@@ -13,6 +13,7 @@
 #include "services/http/json_field.h"
 #include "services/http/message_fields.h"
 #include "services/http/openai_sampling.h"
+#include "services/http/openai_structure.h"
 
 namespace baton {
 namespace {
@@ -35,10 +36,7 @@ constexpr UnsupportedField kUnsupportedFields[] = {
     {"documents", "[]"},
     {"function_call", R"("none")"},
     {"functions", "[]"},
-    {"guided_choice"},
-    {"guided_grammar"},
-    {"guided_json"},
-    {"guided_regex"},
+    {"guided_whitespace_pattern"},
     {"kv_transfer_params"},
     {"logits_processors", "[]"},
     {"mm_processor_kwargs", "{}"},
@@ -51,7 +49,6 @@ constexpr UnsupportedField kUnsupportedFields[] = {
     {"spaces_between_special_tokens", "true"},
     {"store", "false"},
     {"structural_tag"},
-    {"structured_outputs"},
     {"suffix", R"("")"},
     {"verbosity", R"("medium")"},
     {"web_search_options"},
@@ -92,14 +89,6 @@ absl::Status ReadChoicePlan(const JsonField& body, Sampling& sampling) {
   return copy("truncate_prompt_tokens", &Sampling::set_truncate_prompt_tokens);
 }
 
-absl::Status RefuseResponseFormats(const JsonField& body) {
-  if (const JsonField format = body["response_format"]; format.is_set()) {
-    ABSL_RETURN_IF_ERROR(format["type"].Require<std::string>().status());
-    ABSL_RETURN_IF_ERROR(RequireNeutral(format["type"], R"("text")"));
-  }
-  return absl::OkStatus();
-}
-
 absl::Status ReadFormat(const JsonField& body, ReplyFormat& format) {
   const JsonField options = body["stream_options"];
   if (options.is_set()) {
@@ -126,7 +115,7 @@ absl::Status ReadCall(const JsonField& body, OpenAiCall<Request>& call) {
   Sampling& sampling = *call.request.mutable_sampling();
   ABSL_RETURN_IF_ERROR(ReadSampling(body, sampling));
   ABSL_RETURN_IF_ERROR(ReadChoicePlan(body, sampling));
-  ABSL_RETURN_IF_ERROR(RefuseResponseFormats(body));
+  ABSL_RETURN_IF_ERROR(ReadStructuredOutput(body, sampling));
   if (sampling.has_n()) call.format.choices_per_prompt = sampling.n();
   if (sampling.has_prompt_logprobs()) call.format.prompt_logprobs = sampling.prompt_logprobs();
   if (body["priority"].is_set() || body["user"].is_set()) {
@@ -224,17 +213,6 @@ absl::Status ReadConversation(const JsonField& body, v1::Conversation& conversat
   ABSL_RETURN_IF_ERROR(ReadTemplateKwargs(body, conversation));
   return Copy(body["add_generation_prompt"], conversation,
               &v1::Conversation::set_add_generation_prompt);
-}
-
-absl::Status ReadToolChoice(const JsonField& body, v1::ChatRequest& request) {
-  if (const JsonField choice = body["tool_choice"]; choice.is_set() && choice.value() != "auto") {
-    if (choice.value() != "none") {
-      return choice.Error(R"(is not supported, except as "auto" or "none": Baton cannot force )"
-                          "the model to call a tool");
-    }
-    request.set_tool_choice(v1::TOOL_CHOICE_NONE);
-  }
-  return Copy(body["parallel_tool_calls"], request, &v1::ChatRequest::set_parallel_tool_calls);
 }
 
 absl::Status ReadChatLogprobs(const JsonField& body, Sampling& sampling) {

@@ -21,6 +21,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/kv_layout.h"
+#include "worker/engine/errands.h"
 #include "worker/engine/executor.h"
 #include "worker/engine/inbox.h"
 #include "worker/engine/leader.h"
@@ -91,12 +92,13 @@ class StepLoop final : public Engine {
         inbox_(std::move(inbox)),
         leader_(std::move(leader)),
         waiter_([this] { inbox_->Post(StepDone{}); }),
+        errands_(*inbox_, hello_.model().vocab_size(), FromSeconds(options.grammar_timeout)),
         scheduler_(model_.scheduler_config),
         sessions_({.identity = model_.identity,
                    .vocab_size = hello_.model().vocab_size(),
                    .max_model_len = hello_.model().max_model_len()},
                   FromSeconds(options.handoff_timeout), scheduler_,
-                  hello_.transfer_address().empty() ? nullptr : leader_.get()) {
+                  hello_.transfer_address().empty() ? nullptr : leader_.get(), &errands_) {
     UpdateStats();
     thread_ = std::thread([this] { Run(); });
   }
@@ -138,7 +140,9 @@ class StepLoop final : public Engine {
   void Handle(const StepDone& done);
   void Handle(const DrainRequested& /*request*/) { sessions_.Drain(); }
   void Handle(const TransferEvent& event);
+  void Handle(const MatcherMade& made) { sessions_.OnErrandDone(made); }
   void LaunchSteps();
+  bool LaunchDueSampling();
   void Publish();
   void UpdateStats();
   void AnnounceDrain(DrainState since) ABSL_EXCLUSIVE_LOCKS_REQUIRED(drain_mutex_);
@@ -154,8 +158,10 @@ class StepLoop final : public Engine {
   std::atomic<SessionId> next_session_ = 0;
 
   // These belong to the engine's thread.
+  Errands errands_;
   Scheduler scheduler_;
   SessionTable sessions_;
+  const StepPlan* last_plan_ = nullptr;
   absl::flat_hash_map<SessionId, std::shared_ptr<ReportSink>> sinks_;
   bool awaiting_step_ = false;
   size_t device_memory_bytes_ = 0;
@@ -217,15 +223,26 @@ void StepLoop::Handle(const TransferEvent& event) {
 // Step n + 1 is launched before step n is waited for, so the device works through all that the
 // host does between two steps.
 void StepLoop::LaunchSteps() {
-  while (scheduler_.num_steps_in_flight() < kMaxStepsInFlight) {
-    const StepPlan* plan = scheduler_.Plan();
-    if (plan == nullptr) break;
-    sessions_.OnPlanned(*plan, Clock::now());
-    leader_->Launch(*plan);
+  while (LaunchDueSampling() && scheduler_.num_steps_in_flight() < kMaxStepsInFlight) {
+    last_plan_ = scheduler_.Plan();
+    if (last_plan_ == nullptr) break;
+    sessions_.OnPlanned(*last_plan_, Clock::now());
+    leader_->Launch(*last_plan_);
   }
   if (scheduler_.num_steps_in_flight() > 0 && !std::exchange(awaiting_step_, true)) {
     waiter_.Await(model_.executor->oldest_step());
   }
+}
+
+// A step's masks need the tokens of the step before. Its forward pass does not, and runs while they
+// are made. Returns false if a step still waits for them.
+bool StepLoop::LaunchDueSampling() {
+  const std::span<uint32_t> masks = model_.executor->due_masks();
+  if (masks.empty()) return true;
+  if (scheduler_.num_steps_in_flight() > 1) return false;
+  sessions_.FillMasks(*last_plan_, masks);
+  leader_->LaunchSampling();
+  return true;
 }
 
 // In this order, whoever hears of a token finds it counted, and the routers hear of a drain before
@@ -256,7 +273,7 @@ void StepLoop::UpdateStats() {
   const HandoffCounters& handoffs = sessions_.handoff_counters();
   const absl::MutexLock lock(stats_mutex_);
   stats_ = {.num_running = scheduler_.num_running(),
-            .num_waiting = scheduler_.num_waiting(),
+            .num_waiting = sessions_.num_waiting(),
             .num_used_blocks = scheduler_.num_used_blocks(),
             .num_blocks = hello_.num_blocks(),
             .num_used_host_blocks = scheduler_.num_used_host_blocks(),

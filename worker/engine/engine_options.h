@@ -78,6 +78,8 @@ struct EngineOptions {
   double swap_space = 0;
   // Seconds after which a step counts as stuck, which ends the process.
   double step_timeout = 120;
+  // Seconds of CPU time in which a grammar must compile.
+  double grammar_timeout = 10;
 
   WorkerRole role = WorkerRole::kBoth;
   // The address that the worker's servers listen on. On a loopback one, so does its KV transport.

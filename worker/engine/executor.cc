@@ -1,6 +1,7 @@
 #include "worker/engine/executor.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
@@ -143,6 +144,7 @@ void Executor::CaptureGraphs() {
 
 Executor::Staging& Executor::NextStaging() {
   CHECK_LT(num_launched_ - num_finished_, kMaxStepsInFlight);
+  CHECK(due_masks().empty());
   return staging_[num_launched_ % kMaxStepsInFlight];
 }
 
@@ -163,7 +165,7 @@ StepCommand Executor::Pack(const StepPlan& plan) {
     step.shape = StepShape::Decode(graphs_.lower_bound(plan.num_tokens)->first);
   }
   void* inputs = NextStaging().inputs.get();
-  step.sampling = PackStep(plan, step.shape, limits_.max_model_len, inputs);
+  step.sampling = PackStep(plan, step.shape, limits_.max_model_len, spec_.vocab_size, inputs);
   step.inputs = {static_cast<const std::byte*>(inputs), step.sampling.end()};
   return step;
 }
@@ -173,9 +175,31 @@ void Executor::Launch(const StepCommand& step) {
   ++num_launched_;
   CopyTier(CopyDirection::kOutOfPool, step.spills);
   CopyTier(CopyDirection::kIntoPool, step.restores);
-  if (step.shape.num_seqs > 0) Compute(step, staging);
+  const Matrix logits = step.shape.num_seqs > 0 ? Compute(step, staging) : Matrix();
   staging.num_results = step.num_samples;
-  staging.done->Record();
+  const size_t num_mask_words = size_t{1} * step.sampling.num_masks * TokenSetWords(spec_.vocab_size);
+  CHECK_LE(step.sampling.end() + num_mask_words * sizeof(uint32_t), max_input_bytes_);
+  unsampled_ = {
+      .staging = &staging,
+      .logits = logits.Top(step.num_samples),
+      .shape = step.shape,
+      .layout = step.sampling,
+      .masks = {ArrayAt<uint32_t>(staging.inputs.get(), step.sampling.end()), num_mask_words}};
+  if (due_masks().empty()) LaunchSampling();
+}
+
+void Executor::LaunchSampling() {
+  const Unsampled step = std::exchange(unsampled_, {});
+  if (!step.masks.empty()) {
+    backend_.CopyToDevice(ArrayAt<uint32_t>(inputs_.get(), step.layout.end()), step.masks.data(),
+                          step.masks.size_bytes());
+  }
+  if (step.logits.rows > 0) {
+    Sample(step);
+    backend_.CopyToHost(step.staging->results.get(), results_.get(),
+                        step.logits.rows * sizeof(SampleResult));
+  }
+  step.staging->done->Record();
 }
 
 void Executor::CopyTier(CopyDirection direction, std::span<const TierCopy> copies) {
@@ -189,7 +213,7 @@ void Executor::CopyTier(CopyDirection direction, std::span<const TierCopy> copie
   backend_.CopyBlocks({.pool = kv_pool_, .direction = direction, .copies = blocks});
 }
 
-void Executor::Compute(const StepCommand& step, Staging& staging) {
+Matrix Executor::Compute(const StepCommand& step, Staging& staging) {
   UploadTokens(step, staging);
   if (step.inputs.data() != staging.inputs.get()) {
     CHECK_LE(step.inputs.size(), max_input_bytes_);
@@ -198,25 +222,21 @@ void Executor::Compute(const StepCommand& step, Staging& staging) {
   backend_.CopyToDevice(inputs_.get(), staging.inputs.get(), step.inputs.size());
   const DecodeGraph* decode = ReplaysGraph(step.shape) ? &graphs_.at(step.shape.num_seqs) : nullptr;
   if (decode != nullptr) decode->graph->Launch();
-  const Matrix logits = decode != nullptr ? decode->logits : Forward(step.shape);
-  if (step.num_samples == 0) return;
-  Sample(step, logits);
-  backend_.CopyToHost(staging.results.get(), results_.get(),
-                      step.num_samples * sizeof(SampleResult));
+  return decode != nullptr ? decode->logits : Forward(step.shape);
 }
 
 // Every rank has the same logits and so draws the same tokens, which keeps their tables equal.
-void Executor::Sample(const StepCommand& step, const Matrix& logits) {
+void Executor::Sample(const Unsampled& step) {
   backend_.Sample({
-      .logits = logits.Top(step.num_samples),
+      .logits = step.logits,
       .params = ArrayAt<SampleParams>(inputs_.get(), StepLayout(step.shape).sample_params),
-      .biases = ArrayAt<LogitBias>(inputs_.get(), step.sampling.biases),
+      .biases = ArrayAt<LogitBias>(inputs_.get(), step.layout.biases),
       .token_table = token_table(),
       .results = static_cast<SampleResult*>(results_.get()),
       .scratch = static_cast<float*>(sample_scratch_.get()),
-      .chains = {.count = step.sampling.num_chains,
-                 .params = ArrayAt<ChainParams>(inputs_.get(), step.sampling.chains),
-                 .token_sets = ArrayAt<uint32_t>(inputs_.get(), step.sampling.token_sets),
+      .chains = {.count = step.layout.num_chains,
+                 .params = ArrayAt<ChainParams>(inputs_.get(), step.layout.chains),
+                 .token_sets = ArrayAt<uint32_t>(inputs_.get(), step.layout.token_sets),
                  .states = static_cast<float*>(sampler_states_.get()),
                  .num_at_once = num_scratch_rows() / kChainScratchRows},
   });

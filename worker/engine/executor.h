@@ -78,8 +78,13 @@ class Executor {
 
   // Prepares a step that has just been planned, which must be launched next.
   StepCommand Pack(const StepPlan& plan);
-  // Enqueues a step, packed here or on rank 0. The command is not read afterwards.
+  // Enqueues a step, packed here or on rank 0. The command is not read afterwards. A step with masks
+  // stops before its sampling, and no other may be launched until that has been.
   void Launch(const StepCommand& step);
+  // Where the masks of such a step are to be written, while its forward pass runs. Empty if the
+  // last step waits for none.
+  std::span<uint32_t> due_masks() const { return unsampled_.masks; }
+  void LaunchSampling();
   // The end of the oldest step in flight.
   Event& oldest_step() { return *staging_[num_finished_ % kMaxStepsInFlight].done; }
   // Once that has been waited for: a result for each sample of the step's entries, valid
@@ -105,6 +110,15 @@ class Executor {
     Matrix logits;
   };
 
+  // A step between its forward pass and its sampling.
+  struct Unsampled {
+    Staging* staging = nullptr;
+    Matrix logits;  // A row for each sample.
+    StepShape shape;
+    SamplingLayout layout;
+    std::span<uint32_t> masks;
+  };
+
   Executor(const ModelSpec& spec, const DecoderLimits& limits, Backend& backend, Decoder& decoder);
 
   absl::Status AllocateBuffers();
@@ -113,10 +127,10 @@ class Executor {
   bool ReplaysGraph(const StepShape& shape) const {
     return !graphs_.empty() && shape.num_decode_seqs == shape.num_seqs;
   }
-  void Compute(const StepCommand& step, Staging& staging);
+  Matrix Compute(const StepCommand& step, Staging& staging);
   void UploadTokens(const StepCommand& step, Staging& staging);
   Matrix Forward(const StepShape& shape);
-  void Sample(const StepCommand& step, const Matrix& logits);
+  void Sample(const Unsampled& step);
   int num_scratch_rows() const { return std::max(limits_.max_num_seqs, kChainScratchRows); }
   void RunDummyStep(int num_seqs, int tokens_per_seq);
   int32_t* token_table() const { return static_cast<int32_t*>(token_table_.get()); }
@@ -141,6 +155,7 @@ class Executor {
   std::map<int, DecodeGraph> graphs_;  // By batch size.
 
   std::array<Staging, kMaxStepsInFlight> staging_;
+  Unsampled unsampled_;
   int64_t num_launched_ = 0;
   int64_t num_finished_ = 0;
 };

@@ -3,10 +3,12 @@
 #include <pthread.h>
 
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <thread>
 #include <utility>
 
+#include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "worker/engine/rank_messages.h"
 #include "worker/engine/rank_transport.h"
@@ -43,6 +45,10 @@ class FollowerLoop final : public Follower {
       if (message.has_step()) {
         FinishUpTo(executor.num_launched() + 1 - kMaxStepsInFlight);
         executor.Launch(ReceivedStep(message.step()).command());
+      } else if (message.has_masks()) {
+        CHECK_EQ(message.masks().size(), executor.due_masks().size_bytes());
+        std::memcpy(executor.due_masks().data(), message.masks().data(), message.masks().size());
+        executor.LaunchSampling();
       } else if (message.has_command()) {
         FinishUpTo(message.command().after_steps());
         ApplyCommand(message.command(), *transport_.agent);

@@ -12,6 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "baton/v1/worker.pb.h"
 #include "worker/engine/engine.h"
+#include "worker/engine/errand_port.h"
 #include "worker/engine/handoff_table.h"
 #include "worker/transfer/transfer_agent.h"
 
@@ -52,7 +53,7 @@ struct StepDone {};
 struct DrainRequested {};
 
 using Mail = std::variant<SessionOpened, SessionMessage, SessionClosed, StepDone, DrainRequested,
-                          TransferEvent>;
+                          TransferEvent, MatcherMade>;
 
 class Inbox {
  public:

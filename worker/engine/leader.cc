@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <optional>
+#include <span>
 #include <utility>
 
 #include "worker/engine/rank_messages.h"
@@ -93,6 +94,16 @@ void Leader::Launch(const StepPlan& plan) {
     group_.SendToAll(message);
   }
   executor_.Launch(step);
+}
+
+void Leader::LaunchSampling() {
+  if (group_.size() > 1) {
+    const std::span<const uint32_t> masks = executor_.due_masks();
+    ranks::Message message;
+    message.set_masks(masks.data(), masks.size_bytes());
+    group_.SendToAll(message);
+  }
+  executor_.LaunchSampling();
 }
 
 void Leader::Listen() {

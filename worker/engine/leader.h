@@ -33,8 +33,9 @@ class Leader final : public TransferPort {
   // Empty if hand-off is off.
   const std::string& transfer_address() const { return transport_.group_address; }
 
-  // Waits for no rank.
+  // As the executor's. Neither waits for a rank.
   void Launch(const StepPlan& plan);
+  void LaunchSampling();
 
   LeaseId NewLease() override { return NewLeaseId(); }
   void Fetch(FetchOrder order) override { transfer_->Fetch(std::move(order)); }

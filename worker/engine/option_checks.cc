@@ -69,6 +69,7 @@ absl::Status CheckOptions(const EngineOptions& options, const ModelSpec& spec) {
       CheckRange("--handoff-buffer-mb", options.handoff_buffer_mb, 0, kMaxHandoffBufferMb));
   ABSL_RETURN_IF_ERROR(CheckSeconds("--handoff-timeout", options.handoff_timeout));
   ABSL_RETURN_IF_ERROR(CheckSeconds("--step-timeout", options.step_timeout));
+  ABSL_RETURN_IF_ERROR(CheckSeconds("--grammar-timeout", options.grammar_timeout));
   ABSL_RETURN_IF_ERROR(CheckSeconds("--rank-timeout", options.rank_timeout));
   if (options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1) {
     return absl::OkStatus();

@@ -114,11 +114,13 @@ absl::Status ParseChain(const v1::Sampler& sampler, int vocab_size, SequenceRequ
   ABSL_RETURN_IF_ERROR(CheckTokens("banned_token_ids", banned, vocab_size));
   ABSL_RETURN_IF_ERROR(CheckTokens("dry_breaker_ids", breakers, vocab_size));
   ABSL_RETURN_IF_ERROR(CheckRange("min_tokens", sampler.min_tokens(), 0));
-  const bool is_masked = !allowed.empty() || !banned.empty();
+  const bool is_limited = !allowed.empty() || !banned.empty();
+  const bool is_masked = !sampler.grammar().empty();
+  const bool lasts = sampler.has_chain() || is_limited || is_masked;
   const bool has_minimum = sampler.min_tokens() > 0 && !request.stop_tokens.empty();
-  if (!sampler.has_chain() && !is_masked && !has_minimum) return absl::OkStatus();
+  if (!lasts && !has_minimum) return absl::OkStatus();
 
-  SequenceChain chain = {.outlasts_min_length = sampler.has_chain() || is_masked};
+  SequenceChain chain = {.outlasts_min_length = lasts, .is_masked = is_masked};
   if (sampler.has_chain()) {
     ABSL_RETURN_IF_ERROR(CheckSamplerChain(sampler.chain()));
     chain.params = ToChainParams(sampler.chain());
@@ -131,7 +133,7 @@ absl::Status ParseChain(const v1::Sampler& sampler, int vocab_size, SequenceRequ
         request.num_prompt_tokens +
         std::min(sampler.min_tokens(), request.max_length - request.num_prompt_tokens);
   }
-  if (is_masked) chain.allowed = std::move(choosable);
+  if (is_limited) chain.allowed = std::move(choosable);
   request.chain = std::make_shared<SequenceChain>(std::move(chain));
   return absl::OkStatus();
 }

@@ -73,6 +73,7 @@ void WriteStep(const StepCommand& step, ranks::Step& message) {
   message.set_token_sets_offset(step.sampling.token_sets);
   message.set_chains_offset(step.sampling.chains);
   message.set_num_chains(step.sampling.num_chains);
+  message.set_num_masks(step.sampling.num_masks);
 }
 
 ReceivedStep::ReceivedStep(const ranks::Step& message)
@@ -88,7 +89,8 @@ ReceivedStep::ReceivedStep(const ranks::Step& message)
                .sampling = {.biases = message.biases_offset(),
                             .token_sets = message.token_sets_offset(),
                             .chains = message.chains_offset(),
-                            .num_chains = message.num_chains()}} {
+                            .num_chains = message.num_chains(),
+                            .num_masks = message.num_masks()}} {
   for (const ranks::Step::Upload& upload : message.uploads()) {
     command_.uploads.push_back({upload.row(), upload.tokens(), upload.position()});
   }

@@ -1,11 +1,14 @@
 #include "worker/engine/session_table.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "absl/log/check.h"
 #include "absl/status/status.h"
+#include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "worker/engine/step_sampling.h"
 
 namespace baton {
 namespace {
@@ -35,8 +38,9 @@ void AddCacheChange(const CacheChange& change, v1::Report& report) {
 }  // namespace
 
 void SessionTable::Apply(SessionId id, const v1::RouterMessage& message, Time now) {
-  Session& session = sessions_[id];
+  sessions_.try_emplace(id);
   if (message.drain()) Drain();
+  if (message.has_vocabulary()) errands_->SetVocabulary(message.vocabulary());
   for (const v1::Fetch& fetch : message.fetches()) {
     if (draining_) {
       handoffs_.Refuse({id, fetch.fetch_id()}, absl::UnavailableError("the worker is draining"));
@@ -44,12 +48,10 @@ void SessionTable::Apply(SessionId id, const v1::RouterMessage& message, Time no
       handoffs_.Fetch(id, fetch, now);
     }
   }
-  // The choices of one request may all start from one lease, so it ends after the last of them.
-  for (const v1::Submit& submit : message.submits()) {
-    Submit(session, submit, handoffs_.FindHold({id, submit.fetch_id()}), now);
-  }
-  for (const v1::Submit& submit : message.submits()) handoffs_.Consume({id, submit.fetch_id()});
-  for (const uint64_t router_id : message.cancels()) Cancel(session, router_id);
+  for (const v1::Submit& submit : message.submits()) Park(id, submit, now);
+  StartReady();
+  for (const v1::Submit& submit : message.submits()) ConsumeLease(id, submit.fetch_id());
+  for (const uint64_t router_id : message.cancels()) Cancel({id, router_id});
   for (const uint64_t fetch_id : message.releases()) handoffs_.Release({id, fetch_id});
 }
 
@@ -60,40 +62,94 @@ void SessionTable::Close(SessionId id) {
     scheduler_.Cancel(sequence);
     routes_.erase(sequence);
   }
+  std::erase_if(parked_, [id](const Parked& parked) { return parked.key.first == id; });
   handoffs_.ReleaseAll(id);
 }
 
-void SessionTable::Submit(Session& session, const v1::Submit& submit, std::optional<HoldId> lease,
-                          Time now) {
-  const uint64_t router_id = submit.sequence_id();
-  // An error is the last word on an id, so a duplicate also ends the sequence that had it.
-  absl::StatusOr<SequenceRequest> request =
-      Cancel(session, router_id)
-          ? absl::InvalidArgumentError(absl::StrCat("sequence_id ", router_id, " is in use"))
-          : ParseSubmit(submit, model_);
-  if (!request.ok()) {
-    v1::SequenceOutput& output = *session.report.add_outputs();
-    output.set_sequence_id(router_id);
-    *output.mutable_error() = ToSequenceError(request.status());
-    return;
-  }
-  Route route = {.session = &session,
-                 .router_id = router_id,
-                 .num_logprobs = request->sampling.num_logprobs,
-                 .num_prompt_logprobs = request->num_prompt_logprobs,
-                 .chain = request->chain,
-                 .queued_since = now};
-  const SequenceId id = scheduler_.Submit(*std::move(request), lease);
-  session.sequences[router_id] = id;
-  routes_[id] = std::move(route);
+void SessionTable::OnErrandDone(const MatcherMade& made) {
+  if (const std::shared_ptr<MatcherSlot> slot = made.slot.lock()) *slot = made.matcher;
+  StartReady();
 }
 
-bool SessionTable::Cancel(Session& session, uint64_t router_id) {
-  const auto node = session.sequences.extract(router_id);
-  if (!node) return false;
+void SessionTable::Park(SessionId id, const v1::Submit& submit, Time now) {
+  const SequenceKey key = {id, submit.sequence_id()};
+  // An error is the last word on an id, so a duplicate also ends the sequence that had it.
+  absl::StatusOr<SequenceRequest> request =
+      Cancel(key) ? absl::InvalidArgumentError(absl::StrCat("sequence_id ", key.second, " is in use"))
+                  : ParseSubmit(submit, model_);
+  if (!request.ok()) return ReportError(key, request.status());
+  Parked& parked = parked_.emplace_back(key, *std::move(request), submit.fetch_id(), now);
+  if (submit.sampler().grammar().empty()) return;
+  parked.matcher = std::make_shared<MatcherSlot>();
+  const auto& tokens = submit.token_ids();
+  errands_->MakeMatcher({.slot = parked.matcher,
+                         .grammar = submit.sampler().grammar(),
+                         .output = {tokens.begin() + submit.num_prompt_tokens(), tokens.end()}});
+}
+
+void SessionTable::StartReady() {
+  for (auto next = parked_.begin(); next != parked_.end();) {
+    const auto parked = next++;
+    if (!parked->is_ready()) continue;
+    if (const absl::Status status = Start(*parked); !status.ok()) ReportError(parked->key, status);
+    const SessionId session = parked->key.first;
+    const uint64_t fetch_id = parked->fetch_id;
+    parked_.erase(parked);
+    ConsumeLease(session, fetch_id);
+  }
+}
+
+// The choices of one request may all start from one lease, so it ends after the last of them.
+void SessionTable::ConsumeLease(SessionId id, uint64_t fetch_id) {
+  const auto names_it = [&](const Parked& parked) {
+    return parked.key.first == id && parked.fetch_id == fetch_id;
+  };
+  if (fetch_id != 0 && std::ranges::none_of(parked_, names_it)) handoffs_.Consume({id, fetch_id});
+}
+
+absl::Status SessionTable::Start(Parked& parked) {
+  const auto [session_id, router_id] = parked.key;
+  Session& session = sessions_.at(session_id);
+  Route route = {.key = parked.key,
+                 .session = &session,
+                 .num_logprobs = parked.request.sampling.num_logprobs,
+                 .num_prompt_logprobs = parked.request.num_prompt_logprobs,
+                 .chain = parked.request.chain,
+                 .queued_since = parked.since};
+  if (parked.matcher != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(route.matcher, parked.matcher->value());
+  }
+  const SequenceId id = scheduler_.Submit(std::move(parked.request),
+                                          handoffs_.FindHold({session_id, parked.fetch_id}));
+  session.sequences[router_id] = id;
+  routes_[id] = std::move(route);
+  return absl::OkStatus();
+}
+
+bool SessionTable::Cancel(SequenceKey key) {
+  const auto node = sessions_.at(key.first).sequences.extract(key.second);
+  if (!node) {
+    return std::erase_if(parked_, [&](const Parked& parked) { return parked.key == key; }) > 0;
+  }
   scheduler_.Cancel(node.mapped());
   routes_.erase(node.mapped());
   return true;
+}
+
+void SessionTable::ReportError(SequenceKey key, const absl::Status& status) {
+  v1::SequenceOutput& output = *sessions_.at(key.first).report.add_outputs();
+  output.set_sequence_id(key.second);
+  *output.mutable_error() = ToSequenceError(status);
+}
+
+// A matcher that fails here says so again when it is given the token.
+void SessionTable::FillMasks(const StepPlan& plan, std::span<uint32_t> masks) {
+  const auto write = [&](const StepEntry& entry, std::span<uint32_t> own) {
+    const auto route = routes_.find(entry.sequence->id);
+    if (route == routes_.end()) return;
+    route->second.matcher->FillMasks(plan.DraftOf(entry), own).IgnoreError();
+  };
+  PackMasks(plan, model_.vocab_size, write, masks);
 }
 
 void SessionTable::OnPlanned(const StepPlan& plan, Time now) {
@@ -114,16 +170,26 @@ void SessionTable::OnCommitted(std::span<const TokenOutput> outputs,
   handoffs_.StartReady();
   std::optional<SequenceId> previous;
   for (const TokenOutput& token : outputs) {
-    Route& route = routes_.at(token.id);
+    const auto found = routes_.find(token.id);
+    // Its grammar has refused an earlier token of this step.
+    if (found == routes_.end()) continue;
+    Route& route = found->second;
     const SampleResult& result = results[token.sample_index];
     if (token.is_of_prompt) {
       WriteLogprobs(result, route.num_prompt_logprobs, *route.prompt_logprobs.Add());
       continue;
     }
+    if (route.matcher != nullptr) {
+      if (const absl::Status status = route.matcher->Accept(result.token); !status.ok()) {
+        ReportError(route.key, status);
+        Cancel(route.key);
+        continue;
+      }
+    }
     auto& reported = *route.session->report.mutable_outputs();
     if (std::exchange(previous, token.id) != token.id) reported.Add();
     v1::SequenceOutput& output = *reported.rbegin();
-    output.set_sequence_id(route.router_id);
+    output.set_sequence_id(route.key.second);
     output.add_token_ids(result.token);
     if (route.num_logprobs >= 0) WriteLogprobs(result, route.num_logprobs, *output.add_logprobs());
     if (route.admission) {
@@ -137,7 +203,7 @@ void SessionTable::OnCommitted(std::span<const TokenOutput> outputs,
     if (token.finish == Finish::kNone) continue;
     output.set_finish_reason(token.finish == Finish::kStop ? v1::FINISH_REASON_STOP
                                                            : v1::FINISH_REASON_LENGTH);
-    route.session->sequences.erase(route.router_id);
+    route.session->sequences.erase(route.key.second);
     routes_.erase(token.id);
   }
 }
@@ -149,7 +215,7 @@ std::vector<std::pair<SessionId, v1::Report>> SessionTable::TakeReports() {
   }
   const std::vector<CacheChange> changes = scheduler_.TakeCacheChanges();
   const Condition condition = {.num_running = scheduler_.num_running(),
-                               .num_waiting = scheduler_.num_waiting(),
+                               .num_waiting = num_waiting(),
                                .num_used_blocks = scheduler_.num_used_blocks(),
                                .num_prefill_tokens = scheduler_.num_prefill_tokens(),
                                .draining = draining_};

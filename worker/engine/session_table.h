@@ -9,6 +9,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -20,6 +21,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "baton/v1/worker.pb.h"
 #include "kernels/ops.h"
+#include "worker/engine/errand_port.h"
 #include "worker/engine/handoff_table.h"
 #include "worker/engine/submit.h"
 #include "worker/scheduler/scheduler.h"
@@ -31,12 +33,13 @@ class SessionTable {
  public:
   using Time = std::chrono::steady_clock::time_point;
 
-  // `scheduler` and `port` must outlive the table; without a port, hand-off is off. Fetched blocks
-  // wait `lease_time` for their Submit.
+  // `scheduler` and the ports must outlive the table. Without `port`, hand-off is off; without
+  // `errands`, no message may need one. Fetched blocks wait `lease_time` for their Submit.
   SessionTable(ServedModel model, std::chrono::nanoseconds lease_time, Scheduler& scheduler,
-               TransferPort* port)
+               TransferPort* port, ErrandPort* errands = nullptr)
       : model_(std::move(model)),
         scheduler_(scheduler),
+        errands_(errands),
         handoffs_(model_, lease_time, scheduler, port) {}
 
   // A session's first message, which may be empty, opens it. Pings are not answered here.
@@ -48,9 +51,12 @@ class SessionTable {
   void OnTransferEvent(const Event& event, Time now) {
     handoffs_.On(event, now);
   }
+  void OnErrandDone(const MatcherMade& made);
 
   // Notes which sequences a new step has admitted.
   void OnPlanned(const StepPlan& plan, Time now);
+  // For a step that is the only one in flight.
+  void FillMasks(const StepPlan& plan, std::span<uint32_t> masks);
   // Follows every Scheduler::Commit. Adds the step's tokens to the next reports.
   void OnCommitted(std::span<const TokenOutput> outputs, std::span<const SampleResult> results);
 
@@ -65,7 +71,11 @@ class SessionTable {
   void Drain() { draining_ = true; }
   bool draining() const { return draining_; }
   // Whether it is draining, with no sequence left and no send in progress.
-  bool drained() const { return draining_ && routes_.empty() && !handoffs_.sending(); }
+  bool drained() const { 
+    return draining_ && routes_.empty() && parked_.empty() && !handoffs_.sending();
+  }
+  // In the scheduler, or before it.
+  int num_waiting() const { return scheduler_.num_waiting() + static_cast<int>(parked_.size()); }
 
   const HandoffCounters& handoff_counters() const { return handoffs_.counters(); }
   // Aborts if the table and the scheduler disagree.
@@ -92,13 +102,17 @@ class SessionTable {
     std::string reported_transport;
   };
 
+  // A session, and the sequence id that it chose.
+  using SequenceKey = std::pair<SessionId, uint64_t>;
+
   // Where a sequence's output goes.
   struct Route {
+    SequenceKey key;
     Session* session = nullptr;
-    uint64_t router_id = 0;
     int num_logprobs = -1;
     int num_prompt_logprobs = -1;
     std::shared_ptr<SequenceChain> chain;
+    std::shared_ptr<GrammarMatcher> matcher;
     // Until the sequence is first admitted.
     std::optional<Time> queued_since;
     // From then until its first token.
@@ -106,15 +120,32 @@ class SessionTable {
     google::protobuf::RepeatedPtrField<v1::SampledLogprobs> prompt_logprobs;
   };
 
-  void Submit(Session& session, const v1::Submit& submit, std::optional<HoldId> lease, Time now);
+  // A sequence that the scheduler does not have yet.
+  struct Parked {
+    SequenceKey key;
+    SequenceRequest request;
+    uint64_t fetch_id = 0;
+    Time since;
+    std::shared_ptr<MatcherSlot> matcher;  // Null without a grammar.
+
+    bool is_ready() const { return matcher == nullptr || matcher->has_value(); }
+  };
+
+  void Park(SessionId id, const v1::Submit& submit, Time now);
+  void StartReady();
+  absl::Status Start(Parked& parked);
+  void ConsumeLease(SessionId id, uint64_t fetch_id);
   // Returns whether there was such a sequence.
-  bool Cancel(Session& session, uint64_t router_id);
+  bool Cancel(SequenceKey key);
+  void ReportError(SequenceKey key, const absl::Status& status);
 
   const ServedModel model_;
   Scheduler& scheduler_;
+  ErrandPort* const errands_;
   HandoffTable handoffs_;
   std::map<SessionId, Session> sessions_;
   absl::flat_hash_map<SequenceId, Route> routes_;
+  std::list<Parked> parked_;  // Oldest first.
   bool draining_ = false;
 };
 

@@ -108,10 +108,10 @@ size_t MaxStepBytes(int max_num_tokens, int max_num_seqs, int max_model_len, int
 }
 
 SamplingLayout PackStep(const StepPlan& plan, const StepShape& shape, int row_length,
-                        void* buffer) {
+                        int vocab_size, void* buffer) {
   const StepLayout layout(shape);
   const size_t offset = SamplingOffset(layout, PackBatch(plan, shape, row_length, buffer));
-  return PackSampling(plan, row_length, ArrayAt<SampleParams>(buffer, layout.sample_params),
+  return PackSampling(plan, row_length, vocab_size, ArrayAt<SampleParams>(buffer, layout.sample_params),
                       static_cast<std::byte*>(buffer), offset);
 }
 

@@ -50,7 +50,8 @@ size_t MaxStepBytes(int max_num_tokens, int max_num_seqs, int max_model_len, int
 // Writes a step that has just been planned into host memory. `shape` is the plan's own or, if all
 // its entries have one token besides their drafts, a Decode of at least as many tokens. Row r of
 // the token table starts at r * row_length. The step ends where its sampling does.
-SamplingLayout PackStep(const StepPlan& plan, const StepShape& shape, int row_length, void* buffer);
+SamplingLayout PackStep(const StepPlan& plan, const StepShape& shape, int row_length,
+                        int vocab_size, void* buffer);
 
 // The batch inside a packed buffer, or inside a copy of it.
 Batch BatchAt(void* buffer, const StepShape& shape);

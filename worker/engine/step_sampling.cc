@@ -1,12 +1,17 @@
 #include "worker/engine/step_sampling.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <span>
 #include <vector>
 
 namespace baton {
 namespace {
+
+// As a ChainParams::allowed_start, until it is known where the masks begin.
+constexpr int kMaskToCome = kNoTokenSet - 1;
 
 // All elements are aligned to four bytes, so arrays follow each other without gaps.
 template <typename T>
@@ -70,13 +75,23 @@ std::vector<ChainParams> PackChains(const StepPlan& plan, SampleParams* params, 
       params[row].source = TokenSource::kTable;
       ChainParams& chain = chains.emplace_back(own.params);
       chain.row = row;
-      chain.allowed_start = add_set(is_early ? own.allowed_early : own.allowed);
+      chain.allowed_start =
+          own.is_masked ? kMaskToCome : add_set(is_early ? own.allowed_early : own.allowed);
       chain.breakers_start = add_set(own.breakers);
       chain.state_index = sequence.row;
       chain.mu_is_in_state = chain.mirostat && sequence.num_unseen_tokens > 1;
     }
   }
   return chains;
+}
+
+// Returns false, and does nothing, if that would leave no token.
+bool Intersect(std::span<uint32_t> mask, const TokenSet& set) {
+  if (std::ranges::equal(mask, set, [](uint32_t a, uint32_t b) { return (a & b) == 0; })) {
+    return false;
+  }
+  std::ranges::transform(mask, set, mask.begin(), std::bit_and());
+  return true;
 }
 
 }  // namespace
@@ -86,16 +101,41 @@ size_t MaxSamplingBytes(int max_num_rows, int vocab_size) {
   return max_num_rows * (kMaxLogitBiases * sizeof(LogitBias) + 2 * set_bytes + sizeof(ChainParams));
 }
 
-SamplingLayout PackSampling(const StepPlan& plan, int row_length, SampleParams* params,
+SamplingLayout PackSampling(const StepPlan& plan, int row_length, int vocab_size, SampleParams* params,
                             std::byte* buffer, size_t offset) {
   SamplingLayout layout = {.biases = offset};
   PackParams(plan, row_length, params, buffer, offset);
   layout.token_sets = offset;
-  const std::vector<ChainParams> chains = PackChains(plan, params, buffer, offset);
+  std::vector<ChainParams> chains = PackChains(plan, params, buffer, offset);
   layout.chains = offset;
   layout.num_chains = static_cast<int>(chains.size());
+  const auto masks_start = static_cast<int>((layout.end() - layout.token_sets) / sizeof(uint32_t));
+  for (ChainParams& chain : chains) {
+    if (chain.allowed_start != kMaskToCome) continue;
+    chain.allowed_start = masks_start + layout.num_masks++ * TokenSetWords(vocab_size);
+  }
   Append(chains, buffer, offset);
   return layout;
+}
+
+void PackMasks(const StepPlan& plan, int vocab_size, MaskWriter write, std::span<uint32_t> masks) {
+  const size_t num_words = TokenSetWords(vocab_size);
+  for (const StepEntry& entry : plan.entries) {
+    const SequenceChain* chain = entry.sequence->chain.get();
+    if (!entry.samples || chain == nullptr || !chain->is_masked) continue;
+    write(entry, masks.first((1 + entry.num_drafted) * num_words));
+    const int last = entry.start + entry.num_tokens;
+    for (int position = last - entry.num_drafted; position <= last; ++position) {
+      const std::span<uint32_t> mask = masks.first(num_words);
+      masks = masks.subspan(num_words);
+      // A grammar that is complete ends its sequence, whatever min_tokens says.
+      if (position < chain->min_length && Intersect(mask, chain->allowed_early)) continue;
+      // The grammar then refuses the draw, which ends the sequence with an error.
+      if (!chain->allowed.empty() && !Intersect(mask, chain->allowed)) {
+        std::ranges::copy(chain->allowed, mask.begin());
+      }
+    }
+  }
 }
 
 }  // namespace baton

@@ -40,6 +40,8 @@ struct SequenceChain {
   int min_length = 0;
   // If not, the SampleParams suffice from then on.
   bool outlasts_min_length = false;
+  // Each draw has a set of its own, from a grammar, once the tokens before it are known.
+  bool is_masked = false;
 };
 
 // One choice of a request, new or resumed.

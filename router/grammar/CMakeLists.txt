@@ -1,0 +1,1 @@
+baton_library(baton_grammar PCH messages DEPS baton_proto baton_text)
