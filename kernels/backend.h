@@ -18,6 +18,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "kernels/adapter_ops.h"
 #include "kernels/collective.h"
 #include "kernels/formats/quantized_matrix.h"
 #include "kernels/ops.h"
@@ -160,7 +161,7 @@ class Backend {
   // libraries have loaded their kernels.
   virtual std::unique_ptr<Graph> Capture(absl::FunctionRef<void()> enqueue) = 0;
 
-  // The ops; ops.h says what they compute.
+  // The ops; ops.h and adapter_ops.h say what they compute.
   virtual void Embed(const EmbedArgs& args) = 0;
   virtual void AddNorm(const AddNormArgs& args) = 0;
   virtual void Linear(const LinearArgs& args) = 0;
@@ -169,6 +170,8 @@ class Backend {
   virtual void PlanAttention(const Batch& batch) = 0;
   virtual void Attention(const AttentionArgs& args) = 0;
   virtual void Sample(const SampleArgs& args) = 0;
+  virtual void Adapt(const AdaptArgs& args) = 0;
+  virtual void Activate(const ActivateArgs& args) = 0;
 };
 
 }  // namespace baton

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <memory>
 
+#include "absl/strings/escaping.h"
 #include "absl/log/check.h"
 
 namespace baton {
@@ -42,9 +43,11 @@ class Digest {
 
 }  // namespace
 
-BlockHash RootHash(std::string_view model, std::string_view kv_dtype, std::string_view cache_salt) {
+BlockHash RootHash(std::string_view model, std::string_view kv_dtype, std::string_view cache_salt,
+                   std::string_view adapter_digest) {
   Digest digest('R');
-  for (const std::string_view field : {model, kv_dtype, cache_salt}) {
+  const std::array fields = {model, kv_dtype, cache_salt, adapter_digest};
+  for (const std::string_view field : std::span(fields).first(adapter_digest.empty() ? 3 : 4)) {
     const uint64_t length = field.size();
     digest.Add(&length, sizeof(length));
     digest.Add(field.data(), field.size());
@@ -63,6 +66,10 @@ BlockHash ContentHash(std::string_view bytes) {
   Digest digest('C');
   digest.Add(bytes.data(), bytes.size());
   return digest.Finish();
+}
+
+std::string ToHex(const BlockHash& hash) {
+  return absl::BytesToHexString({reinterpret_cast<const char*>(hash.bytes.data()), sizeof(hash)});
 }
 
 }  // namespace baton

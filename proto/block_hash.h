@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -24,8 +25,9 @@ struct BlockHash {
 };
 
 // The parent of a sequence's first block. It digests the byte 'R', then each argument after its
-// length as a little-endian uint64.
-BlockHash RootHash(std::string_view model, std::string_view kv_dtype, std::string_view cache_salt);
+// length as a little-endian uint64; the last only if it is not empty.
+BlockHash RootHash(std::string_view model, std::string_view kv_dtype, std::string_view cache_salt,
+                   std::string_view adapter_digest = {});
 
 // The block that holds `tokens` and follows `parent`. It digests the byte 'B', the parent, and the
 // tokens as little-endian int32.
@@ -33,5 +35,7 @@ BlockHash ChainHash(const BlockHash& parent, std::span<const int32_t> tokens);
 
 // Names any other contents, such as a model's. It digests the byte 'C', then `bytes`.
 BlockHash ContentHash(std::string_view bytes);
+
+std::string ToHex(const BlockHash& hash);
 
 }  // namespace baton

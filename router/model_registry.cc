@@ -36,10 +36,28 @@ void ModelRegistry::SetOpen(std::string_view name, bool open) {
   found->second.open = open;
 }
 
+void ModelRegistry::SetAdapters(Adapters adapters) {
+  const std::lock_guard lock(mutex_);
+  // A model's name comes first.
+  std::erase_if(adapters, [this](const auto& adapter) {
+    return adapter.first.empty() || entries_.contains(adapter.first);
+  });
+  adapters_ = std::move(adapters);
+}
+
+std::string ModelRegistry::FindAdapterDigest(std::string_view name) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = adapters_.find(name);
+  return found == adapters_.end() ? "" : found->second.digest;
+}
+
 absl::StatusOr<std::shared_ptr<const ServedModel>> ModelRegistry::Find(
     std::string_view name) const {
   const std::lock_guard lock(mutex_);
   if (const auto found = entries_.find(name); found != entries_.end()) return found->second.model;
+  if (const auto found = adapters_.find(name); found != adapters_.end()) {
+    return entries_.at(found->second.model).model;
+  }
   if (name.empty() && entries_.size() == 1) return entries_.begin()->second.model;
 
   std::vector<std::string_view> served;
@@ -61,13 +79,16 @@ absl::StatusOr<std::shared_ptr<const ServedModel>> ModelRegistry::Find(
 v1::ListModelsResponse ModelRegistry::List() const {
   const std::lock_guard lock(mutex_);
   v1::ListModelsResponse response;
-  for (const auto& [name, entry] : entries_) {
-    if (!entry.listed()) continue;
+  const auto add = [&](const std::string& name, const Entry& entry, const std::string& parent) {
+    if (!entry.listed()) return;
     v1::Model& model = *response.add_models();
     model.set_name(name);
+    model.set_parent(parent);
     model.set_max_model_len(entry.model->card().max_model_len());
     model.set_vocab_size(entry.model->card().vocab_size());
-  }
+  };
+  for (const auto& [name, entry] : entries_) add(name, entry, "");
+  for (const auto& [name, adapter] : adapters_) add(name, entries_.at(adapter.model), adapter.model);
   return response;
 }
 

@@ -20,16 +20,25 @@ namespace baton {
 
 class ModelRegistry {
  public:
+  struct AdapterEntry {
+    std::string model;
+    std::string digest;
+  };
+  using Adapters = std::map<std::string, AdapterEntry, std::less<>>;  // By name.
+
   // Counts one more worker for the model's name. Refuses a card that differs from the served one.
   absl::Status AddWorker(std::shared_ptr<const ServedModel> model);
   void RemoveWorker(std::string_view name);
   // Whether the model's requests are taken, which they are for a while after its last worker left.
   void SetOpen(std::string_view name, bool open);
+  void SetAdapters(Adapters adapters);
 
-  // The model that a request means; an empty name means the only one.
+  // The model that a request means: an empty name the only one, and an adapter's name its base.
   absl::StatusOr<std::shared_ptr<const ServedModel>> Find(std::string_view name) const;
+  // Empty unless the request means an adapter.
+  std::string FindAdapterDigest(std::string_view name) const;
 
-  // Those that have a worker or are open.
+  // Those that have a worker or are open, and then their adapters.
   v1::ListModelsResponse List() const;
 
  private:
@@ -43,6 +52,7 @@ class ModelRegistry {
 
   mutable std::mutex mutex_;
   std::map<std::string, Entry, std::less<>> entries_;
+  Adapters adapters_;
 };
 
 }  // namespace baton

@@ -130,8 +130,13 @@ class Assembler {
     return absl::OkStatus();
   }
 
-  PreparedRequest Finish(std::string_view id_prefix) && {
-    return {NewCompletionId(id_prefix), std::move(prompts_), std::move(reply_)};
+  PreparedRequest Finish(std::string_view id_prefix, const ChosenAdapter& adapter) && {
+    for (PreparedPrompt& prompt : prompts_) {
+      v1::Submit& submit = prompt.job.submit;
+      submit.set_adapter_digest(adapter.digest);
+      prompt.job.hashed_prompt = HashedPrompt(submit.token_ids(), submit.cache_salt(), adapter.digest);
+    }
+    return {NewCompletionId(id_prefix), std::move(prompts_), std::move(reply_), adapter.name};
   }
 
  private:
@@ -166,7 +171,6 @@ class Assembler {
         std::min(submit.max_tokens(), model_.card().max_model_len() - submit.token_ids_size()));
     // Or equal prompts would get equal choices.
     if (!seeded_ && prompts_.size() > 1) submit.mutable_sampler()->set_seed(RandomBits());
-    prompt.job.hashed_prompt = HashedPrompt(ids, submit.cache_salt());
     if (echo_) {
       prompt.echo = text.has_value()
                         ? std::string(*text)
@@ -226,7 +230,7 @@ absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::GenerateRequest& req
   const EncodeOptions options = TextEncodeOptions(request);
   ABSL_RETURN_IF_ERROR(request.has_batch() ? assembler.AddBatch(request.batch(), options)
                                            : assembler.Add(request, options));
-  return std::move(assembler).Finish("cmpl-");
+  return std::move(assembler).Finish("cmpl-", adapter_);
 }
 
 absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::ChatRequest& request,
@@ -236,7 +240,7 @@ absl::StatusOr<PreparedRequest> Preparer::Prepare(const v1::ChatRequest& request
   ABSL_ASSIGN_OR_RETURN(Assembler assembler, Assembler::Create(model_, request, /*echo=*/false,
                                                                delivery, std::move(reply)));
   ABSL_RETURN_IF_ERROR(assembler.AddText(chat.text, ChatEncodeOptions(chat)));
-  return std::move(assembler).Finish("chatcmpl-");
+  return std::move(assembler).Finish("chatcmpl-", adapter_);
 }
 
 absl::StatusOr<v1::TokenizeResponse> Preparer::Answer(const v1::TokenizeRequest& request) const {

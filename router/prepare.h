@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -49,13 +50,21 @@ struct PreparedRequest {
   // At least one.
   std::vector<PreparedPrompt> prompts;
   ReplyOptions reply;
+  // Completion.model, if that is not the model's own name.
+  std::string adapter_name;
+};
+
+// The LoRA adapter that a request names. Both are empty if it names none.
+struct ChosenAdapter {
+  std::string name;
+  std::string digest;
 };
 
 class Preparer {
  public:
   // `model` must outlive this. For `escape_special_tokens`, see RouterOptions.
-  Preparer(const ServedModel& model, bool escape_special_tokens)
-      : model_(model), escape_special_tokens_(escape_special_tokens) {}
+  Preparer(const ServedModel& model, bool escape_special_tokens, ChosenAdapter adapter = {})
+      : model_(model), escape_special_tokens_(escape_special_tokens), adapter_(std::move(adapter)) {}
 
   absl::StatusOr<PreparedRequest> Prepare(const v1::GenerateRequest& request,
                                           Delivery delivery) const;
@@ -70,6 +79,7 @@ class Preparer {
 
   const ServedModel& model_;
   bool escape_special_tokens_;
+  ChosenAdapter adapter_;
 };
 
 }  // namespace baton

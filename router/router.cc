@@ -15,6 +15,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "router/active_request.h"
+#include "router/adapter_catalog.h"
 #include "router/coordinator.h"
 #include "router/model_registry.h"
 #include "router/output_buffer.h"
@@ -51,6 +52,7 @@ class Router::Impl {
   explicit Impl(RouterOptions options)
       : options_(std::move(options)),
         coordinator_(options_),
+        adapters_(registry_),
         loop_("baton-router", 1),
         text_pool_("baton-text", options_.num_text_threads) {}
 
@@ -120,6 +122,15 @@ class Router::Impl {
     });
   }
 
+  template <typename Request>
+  void ChangeAdapters(void (AdapterCatalog::*change)(const Request&, AdapterCatalog::Callback),
+                      Request request, AdapterCatalog::Callback done) {
+    Post([this, change, request = std::move(request), done = std::move(done)]() mutable {
+      if (phase_ == Phase::kAborted) return std::move(done)(ShuttingDown());
+      (adapters_.*change)(request, std::move(done));
+    });
+  }
+
   void BeginShutdown(absl::AnyInvocable<void() &&> on_idle) {
     leaving_ = true;
     Post([this, on_idle = std::move(on_idle)]() mutable {
@@ -135,6 +146,7 @@ class Router::Impl {
       for (const auto& [model, open] : models_)
         coordinator_.FailRequests(model, ShuttingDown(), Now());
       for (auto& [id, attachment] : attachments_) EndDrains(attachment, ShuttingDown());
+      adapters_.FailCalls(ShuttingDown());
     });
   }
 
@@ -161,7 +173,7 @@ class Router::Impl {
       const auto found = attachments_.find(id);
       if (found == attachments_.end()) return;
       if (found->second.model.has_value()) {
-        coordinator_.ApplyReport(id, report, Now());
+        ApplyReport(id, report);
       } else {
         found->second.early_reports.push_back(std::move(report));
       }
@@ -253,12 +265,14 @@ class Router::Impl {
     if (!coordinator_.Admit(arrival, **found, Now())) return;
 
     std::vector<HashScheme> schemes = coordinator_.dispatcher().HashSchemes((*found)->name());
-    text_pool_.Post([this, arrival = std::move(arrival), model = *std::move(found),
+    ChosenAdapter adapter = {.digest = registry_.FindAdapterDigest(request.model())};
+    if (!adapter.digest.empty()) adapter.name = request.model();
+    text_pool_.Post([this, arrival = std::move(arrival), model = *std::move(found), adapter = std::move(adapter),
                      request = std::move(request), schemes = std::move(schemes)]() mutable {
       absl::StatusOr<PreparedRequest> prepared = absl::CancelledError();
       if (!arrival.buffer->cancelled()) {
         prepared =
-            Preparer(*model, options_.escape_special_tokens).Prepare(request, arrival.delivery);
+            Preparer(*model, options_.escape_special_tokens, std::move(adapter)).Prepare(request, arrival.delivery);
       }
       if (prepared.ok()) {
         for (PreparedPrompt& prompt : prepared->prompts) {
@@ -272,6 +286,11 @@ class Router::Impl {
         coordinator_.Start(std::move(arrival), std::move(model), std::move(prepared), Now());
       });
     });
+  }
+
+  void ApplyReport(WorkerId id, const v1::Report& report) {
+    coordinator_.ApplyReport(id, report, Now());
+    adapters_.ApplyReport(id, report);
   }
 
   // On the text pool.
@@ -305,8 +324,9 @@ class Router::Impl {
     models_.try_emplace(name, false);
     coordinator_.AddWorker(id, attachment.address, hello, *registry_.Find(name),
                            attachment.channel, Now());
+    adapters_.AddWorker(id, attachment.address, hello, attachment.channel);
     for (const v1::Report& report : std::exchange(attachment.early_reports, {})) {
-      coordinator_.ApplyReport(id, report, Now());
+      ApplyReport(id, report);
     }
     LOG(INFO) << "Worker " << attachment.address << " serves " << name;
     workers_changed_ = true;
@@ -319,6 +339,7 @@ class Router::Impl {
         absl::StrCat("worker ", attachment.address, " was lost: ", cause.message());
     coordinator_.RemoveWorker(id, absl::UnavailableError(message), Now());
     registry_.RemoveWorker(*attachment.model);
+    adapters_.RemoveWorker(id);
     workers_changed_ = true;
     if (attachment.drain_callbacks.empty()) return;
 
@@ -332,6 +353,7 @@ class Router::Impl {
   void DropSilent(WorkerId id, const absl::Status& cause) {
     Attachment attachment = std::move(attachments_.extract(id).mapped());
     registry_.RemoveWorker(*attachment.model);
+    adapters_.RemoveWorker(id);
     workers_changed_ = true;
     attachment.channel->Drop(cause);
     if (options_.on_worker_silent) options_.on_worker_silent(attachment.address);
@@ -354,6 +376,7 @@ class Router::Impl {
 
   // The loop's own.
   Coordinator coordinator_;
+  AdapterCatalog adapters_;
   std::map<WorkerId, Attachment> attachments_;
   // All that have had a worker, and whether the registry has them as open.
   std::map<std::string, bool> models_;
@@ -401,6 +424,14 @@ void Router::GetStatus(Callback<v1::ClusterStatus> done) { impl_->GetStatus(std:
 
 void Router::Drain(v1::DrainRequest request, Callback<v1::DrainResponse> done) {
   impl_->Drain(std::move(*request.mutable_worker()), std::move(done));
+}
+
+void Router::LoadAdapter(v1::LoadAdapterRequest request, Callback<v1::AdapterResponse> done) {
+  impl_->ChangeAdapters(&AdapterCatalog::Load, std::move(request), std::move(done));
+}
+
+void Router::UnloadAdapter(v1::UnloadAdapterRequest request, Callback<v1::AdapterResponse> done) {
+  impl_->ChangeAdapters(&AdapterCatalog::Unload, std::move(request), std::move(done));
 }
 
 void Router::BeginShutdown(absl::AnyInvocable<void() &&> on_idle) {

@@ -105,12 +105,15 @@ class Router {
   // that address or id; UNAVAILABLE if the worker falls silent instead, or AbortRequests comes
   // first.
   void Drain(v1::DrainRequest request, Callback<v1::DrainResponse> done);
+  // As in admin.proto.
+  void LoadAdapter(v1::LoadAdapterRequest request, Callback<v1::AdapterResponse> done);
+  void UnloadAdapter(v1::UnloadAdapterRequest request, Callback<v1::AdapterResponse> done);
   // From now on ready() is false, and Generate and Chat get UNAVAILABLE. Open requests go on, with
   // failover. `on_idle` is called exactly once, when the last of them has ended; its client may
   // not have read all of the output yet.
   void BeginShutdown(absl::AnyInvocable<void() &&> on_idle);
-  // Ends every open request and Drain with UNAVAILABLE, so that clients can be told before the
-  // servers stop. Implies BeginShutdown.
+  // Ends every open request and admin call with UNAVAILABLE, so that clients can be told before
+  // the servers stop. Implies BeginShutdown.
   void AbortRequests();
 
   // The side that workers' transports call, in this order for each attachment. `address` names the

@@ -51,6 +51,8 @@ if [[ $call == micromamba* ]]; then
   mkdir -p "$5/bin" "$5/etc/ucx"
   touch "$5/etc/ucx/ucx.conf"
   for tool in cmake ctest python; do ln -s "$0" "$5/bin/$tool"; done
+elif [[ $call == *"pip download"* ]]; then
+  tar --create --file "${*: -1}/source.tar.gz" --files-from /dev/null
 fi
 """
 
@@ -69,6 +71,7 @@ def run_with_stand_ins(tmp_path: Path, command: str, **variables: str) -> tuple[
     (checkout / "bin/nvcc").chmod(0o755)
     for folder in (".", "tests", "tests/deploy"):
         (checkout / folder / "environment.yml").write_text(folder)
+    shutil.copytree(REPOSITORY / "worker/sampling", checkout / "worker/sampling")
     calls = tmp_path / "calls"
     environment = {"PATH": f"{checkout}/bin:{os.defpath}", "CALLS": str(calls), "BATON_CUDA": "0"}
     result = subprocess.run([checkout / "dev", command], env=environment | variables)
@@ -83,7 +86,7 @@ def test_tests_get_the_environment_of_each_folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "step", ["--build", ".env/test", ".env/deploy", "promtool", "chromium", "ctest"]
+    "step", ["download", "--build", ".env/test", ".env/deploy", "promtool", "chromium", "ctest"]
 )
 def test_a_failure_in_any_step_fails_the_run(tmp_path, step):
     status, calls = run_with_stand_ins(tmp_path, "test", FAIL=step)

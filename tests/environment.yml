@@ -7,6 +7,7 @@ dependencies:
   - python=3.12
   - pytorch-cpu=2
   - transformers=5.17
+  - peft
   - tokenizers=0.23
   - jinja2=3.1
   - openai=2

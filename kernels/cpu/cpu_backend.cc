@@ -10,6 +10,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/cpu/adapt.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/linear.h"
@@ -154,6 +155,12 @@ class CpuBackend final : public Backend {
   }
   void Sample(const SampleArgs& args) override {
     stream_.Enqueue([this, args] { cpu::Sample(args, pool_); });
+  }
+  void Adapt(const AdaptArgs& args) override {
+    stream_.Enqueue([this, args] { cpu::Adapt(args, pool_); });
+  }
+  void Activate(const ActivateArgs& args) override {
+    stream_.Enqueue([this, args] { cpu::Activate(args, pool_); });
   }
 
  private:

@@ -204,6 +204,14 @@ class CudaBackend final : public Backend {
 
   void Sample(const SampleArgs& args) override { LaunchSample(stream(), args); }
 
+  void Adapt(const AdaptArgs& args) override { LaunchAdapt(stream(), args); }
+
+  void Activate(const ActivateArgs& args) override {
+    const LinearArgs linear = {
+        .out = args.out, .activation = args.activation, .gated = args.in.cols > args.out.cols};
+    LaunchBiasActivation(stream(), linear, {args.in}, {});
+  }
+
  private:
   // The current device belongs to the thread, and any thread may be the caller.
   void SelectDevice() const { Check(cudaSetDevice(device_index_), "cudaSetDevice"); }

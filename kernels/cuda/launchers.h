@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/adapter_ops.h"
 #include "kernels/cuda/stream.h"
 #include "kernels/ops.h"
 
@@ -33,6 +34,8 @@ void LaunchCopyBlocks(const Stream& stream, const CopyBlocksArgs& args);
 void LaunchSample(const Stream& stream, const SampleArgs& args);
 // The first part of that.
 void LaunchSampleChains(const Stream& stream, const SampleArgs& args);
+
+void LaunchAdapt(const Stream& stream, const AdaptArgs& args);
 
 // CUDA loads a kernel on first use, which would otherwise stall the first hand-off.
 void LoadCopyBlocksKernel();

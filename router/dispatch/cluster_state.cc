@@ -50,7 +50,21 @@ void CheckRequest(const Request& request) {
 
 }  // namespace
 
+void Worker::SetAdapters(const v1::AdapterList& list) {
+  *hello.mutable_adapters() = list;
+  adapters.clear();
+  for (const v1::AdapterInfo& info : list.adapters()) adapters[info.digest()] |= info.on_device();
+}
+
+bool Worker::MustFillSlot(const Request& request) const {
+  if (request.submit.adapter_digest().empty()) return false;
+  const auto found = adapters.find(request.submit.adapter_digest());
+  return found == adapters.end() || !found->second;
+}
+
 bool Worker::Fits(const Request& request) const {
+  const std::string& adapter = request.submit.adapter_digest();
+  if (!adapter.empty() && !adapters.contains(adapter)) return false;
   return request.max_num_tokens() <= std::min<int64_t>(hello.model().max_model_len(), kv_tokens());
 }
 

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "baton/v1/worker.pb.h"
 #include "router/dispatch/decisions.h"
@@ -40,7 +41,7 @@ struct Sequence {
 struct Worker {
   WorkerId id = 0;
   std::string address;
-  // Without the card's text assets.
+  // Without the card's text assets, and with its present adapters.
   v1::Hello hello;
   Pool* pool = nullptr;
 
@@ -50,6 +51,8 @@ struct Worker {
   // Sequences of other routers.
   int num_foreign = 0;
   bool draining = false;
+  // By digest, whether the adapter is on the device.
+  absl::flat_hash_map<std::string, bool> adapters;
 
   // Submitted, and neither finished nor cancelled. By id, so oldest first.
   std::map<uint64_t, Sequence> sequences;
@@ -74,8 +77,11 @@ struct Worker {
 
   int num_own() const { return static_cast<int>(sequences.size()) + num_incoming; }
   int64_t kv_tokens() const { return int64_t{hello.num_blocks()} * hello.block_size(); }
-  // Whether its context and its cache are large enough for the request at its longest.
+  void SetAdapters(const v1::AdapterList& list);
+  // Whether it has the request's adapter, and its context and its cache are large enough for the
+  // request at its longest.
   bool Fits(const Request& request) const;
+  bool MustFillSlot(const Request& request) const;
   WorkerView View() const;
 };
 

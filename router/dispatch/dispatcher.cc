@@ -194,6 +194,7 @@ void Dispatcher::AddWorker(WorkerId id, std::string address, const v1::Hello& he
   worker = {.id = id, .address = std::move(address), .hello = hello, .pool = &pool};
   // Clearing would keep the megabytes allocated.
   delete worker.hello.mutable_model()->release_text();
+  worker.SetAdapters(hello.adapters());
 
   pool.workers.push_back(&worker);
   pool.worker_ids.push_back(id);
@@ -243,6 +244,7 @@ std::vector<Progress> Dispatcher::ApplyReport(WorkerId id, const v1::Report& rep
     }
   }
   if (!report.transport().empty()) worker.transport = report.transport();
+  if (report.has_adapters()) worker.SetAdapters(report.adapters());
   if (report.draining()) impl_->BeginDrain(worker, now);
   for (const v1::FetchResult& result : report.fetch_results()) {
     impl_->planner.NoteFetch(worker, result, now);
@@ -292,7 +294,7 @@ void Dispatcher::Enqueue(RequestId id, std::string_view model, Job job, TimePoin
   Release(model);
   Pool& pool = impl_->PoolOf(model);
   if (job.hashed_prompt.num_tokens() == 0) {
-    job.hashed_prompt = HashedPrompt(job.submit.token_ids(), job.submit.cache_salt());
+    job.hashed_prompt = HashedPrompt(job.submit.token_ids(), job.submit.cache_salt(), job.submit.adapter_digest());
   }
   CHECK_EQ(job.hashed_prompt.num_tokens(), job.submit.token_ids_size());
   pool.queue.Push(id, job.submit.priority(), job.caller);
@@ -390,6 +392,7 @@ v1::ClusterStatus Dispatcher::status() const {
       entry.set_num_host_blocks(hello.num_host_blocks());
       entry.set_num_cached_blocks(pool.index.num_blocks(worker->id));
       entry.set_transport(worker->transport);
+      *entry.mutable_adapters() = hello.adapters().adapters();
     }
   }
   return status;

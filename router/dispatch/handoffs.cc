@@ -221,6 +221,7 @@ void Handoffs::SendFetch(Handoff& handoff, int num_tokens, TimePoint now) {
   fetch.mutable_token_ids()->Add(output.begin(), output.end());
   fetch.mutable_token_ids()->Truncate(num_tokens);
   fetch.set_cache_salt(request.submit.cache_salt());
+  fetch.set_adapter_digest(request.submit.adapter_digest());
   fetch.set_peer_worker_id(peer.worker_id());
   fetch.set_peer_address(peer.transfer_address());
   *fetch.mutable_peer_identity() = peer.kv_identity();

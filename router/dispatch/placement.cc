@@ -28,6 +28,8 @@ constexpr std::array<std::pair<std::string_view, RoutingPolicy>, 3> kPolicies = 
 constexpr double kQueuedTokenCost = 0.125;
 // So even a prompt that is cached whole goes elsewhere once its worker has 8 sequences more.
 constexpr double kSequenceCost = 0.125;
+// Copying an adapter stalls the worker, and each further one in a batch slows its steps.
+constexpr double kSlotFillCost = 0.5;
 // KV use is free up to this share. From there the cost rises, to reach 1 when the cache is full and
 // the request would have to wait or preempt.
 constexpr double kFreeKvShare = 0.75;
@@ -62,7 +64,7 @@ double CacheAwareCost(const WorkerView& worker, int num_tokens, double num_seque
   const auto queued = static_cast<double>(std::max<int64_t>(0, worker.prefill_tokens));
   const double prefill = (missing + (kQueuedTokenCost * queued)) / num_tokens;
   const double kv = std::max(0.0, KvShare(worker, missing) - kFreeKvShare) / (1 - kFreeKvShare);
-  return prefill + (kSequenceCost * num_sequences) + kv;
+  return prefill + (kSequenceCost * num_sequences) + kv + (worker.must_fill_slot ? kSlotFillCost : 0);
 }
 
 // What each worker costs under `policy`, among either the decode workers or the others.

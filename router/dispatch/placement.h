@@ -42,6 +42,8 @@ struct WorkerView {
   int64_t used_kv_tokens = 0;
   // Of this request, from PrefixIndex::Match.
   CachedPrefix cached;
+  // The request has an adapter, which is not on the device there.
+  bool must_fill_slot = false;
 };
 
 // One per model. Results are indexes into `workers`, whose order should be stable.

@@ -154,6 +154,7 @@ bool Planner::Place(Request& request, TimePoint now) {
     if (any_draining) views[i].window = worker.hello.max_num_seqs();
     views[i].eligible = !worker.pinged && KeepsSuspectsApart(worker, request) &&
                         (!must_fit || worker.Fits(request));
+    views[i].must_fill_slot = worker.MustFillSlot(request);
     any_room |= views[i].eligible && !worker.draining && views[i].num_own < views[i].window;
   }
   if (!any_room) return false;

@@ -37,7 +37,8 @@ struct HashScheme {
 class HashedPrompt {
  public:
   HashedPrompt() = default;
-  HashedPrompt(std::span<const int32_t> token_ids, std::string cache_salt);
+  HashedPrompt(std::span<const int32_t> token_ids, std::string cache_salt,
+               std::string adapter_digest = {});
 
   // One hash per whole block, valid until the next call. Only what has not been hashed under this
   // scheme costs time, so a first call on another thread spares the dispatcher's.
@@ -50,6 +51,7 @@ class HashedPrompt {
  private:
   std::vector<int32_t> token_ids_;
   std::string cache_salt_;
+  std::string adapter_digest_;
   std::map<HashScheme, std::vector<BlockHash>> hashes_;
 };
 

@@ -51,8 +51,9 @@ class Chat {
       return absl::UnavailableError(absl::StrCat("the router at ", command_.target,
                                                  " has no model yet; try again once it is ready"));
     }
-    if (model().empty() && response.models_size() == 1)
-      request_.set_model(response.models(0).name());
+    // Adapters are listed last.
+    const bool is_alone = response.models_size() == 1 || !response.models(1).parent().empty();
+    if (model().empty() && is_alone) request_.set_model(response.models(0).name());
     return absl::OkStatus();
   }
 

@@ -5,6 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "absl/strings/match.h"
+#include "kernels/adapter_ops.h"
 #include "services/cli/security_flags.h"
 #include "services/grpc/address.h"
 #include "services/metrics/exposition.h"
@@ -129,6 +131,21 @@ void AddEngineFlags(FlagSet& flags, EngineOptions& options) {
   flags.Add("--speculative-config", options.speculative_config,
             R"(Speculative decoding, as JSON: {"method": "ngram", "num_speculative_tokens": 5}, )"
             R"(or a draft "model" in place of the method. Default: off)");
+  flags
+      .Add("--lora-modules", options.lora_modules,
+           "LoRA adapters, which requests name as their model", TextThat(
+               "NAME=FOLDER", [](const std::string& text) { return absl::StrContains(text, '='); },
+               "NAME=FOLDER"))
+      .kind = Flag::Kind::kPairs;
+  flags.Add("--lora-dir", options.lora_dir,
+            "The folder from which admin calls may load adapters. Default: none");
+  flags.AddSwitch("--enable-lora", options.enable_lora,
+                  "As vLLM needs; here either of the two flags above is enough");
+  flags.Add("--max-loras", options.max_loras, "Adapters on the device, and so in one batch",
+            Integer(1, 1024));
+  flags.Add("--max-lora-rank", options.max_lora_rank,
+            "The highest rank of an adapter. Default: that of --lora-modules, and at least 16",
+            Integer(1, kMaxAdapterRank));
   flags.Add("--swap-space", options.swap_space,
             "GiB of host memory per worker that keep evicted KV blocks; 0 is none",
             Real("GiB, from 0 to 65536", [](double gib) { return gib >= 0 && gib <= 65536; }));

@@ -43,7 +43,7 @@ void Declare(CLI::App& app, const Flag& flag) {
     option = app.add_option(flag.name, CLI::callback_t(), flag.help);
     option->type_name(flag.type_name)->default_str(flag.default_text);
   }
-  if (flag.kind == Kind::kWords) option->expected(-1);
+  if (flag.kind == Kind::kWords || flag.kind == Kind::kPairs) option->expected(-1);
   const bool is_single = flag.kind == Kind::kValue || flag.kind == Kind::kSwitch;
   option->multi_option_policy(is_single ? CLI::MultiOptionPolicy::TakeLast
                                         : CLI::MultiOptionPolicy::TakeAll);
@@ -120,10 +120,15 @@ absl::StatusOr<Words> ValuesIn(const Flag& flag, const Words& words, bool negate
     }
     case Kind::kList:
     case Kind::kWords:
+    case Kind::kPairs:
       break;
   }
   Words items;
   for (const std::string& word : words) {
+    if (flag.kind == Kind::kPairs && std::ranges::count(word, '=') == 1) {
+      items.push_back(word);
+      continue;
+    }
     const Words parts = absl::StrSplit(word, absl::ByAnyChar(", \t\r\n"), absl::SkipEmpty());
     items.insert(items.end(), parts.begin(), parts.end());
   }

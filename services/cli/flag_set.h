@@ -46,6 +46,7 @@ struct Flag {
     kRepeated,  // Each one counts.
     kList,      // The same, and commas part the items.
     kWords,     // The same, and so do spaces.
+    kPairs,     // The same for NAME=VALUE, except that an argument with one = stays whole.
   };
 
   // "--name", or "NAME" for a positional argument.

@@ -44,7 +44,10 @@ void DescribeWorkers(const FlagSet& serve, const FlagSet& worker, ServeCommand& 
     const bool shared = flag.group == kEngineGroup || flag.name.starts_with("--log-") ||
                         flag.name == "--drain-timeout";
     if (!shared || flag.values.empty() || flag.values.back().empty()) continue;
-    command.worker_flags.push_back(absl::StrCat(flag.name, "=", flag.values.back()));
+    const size_t first = flag.kind == Flag::Kind::kPairs ? 0 : flag.values.size() - 1;
+    for (size_t i = first; i < flag.values.size(); ++i) {
+      command.worker_flags.push_back(absl::StrCat(flag.name, "=", flag.values[i]));
+    }
   }
   for (const FlagSet* set : {&serve, &worker}) {
     for (const Flag& flag : set->flags()) {

@@ -15,6 +15,7 @@
 #include "absl/time/clock.h"
 #include "services/grpc/admin_service.h"
 #include "services/grpc/inference_service.h"
+#include "services/http/adapter_routes.h"
 #include "services/http/kobold_routes.h"
 #include "services/http/openai_routes.h"
 #include "services/http/status_route.h"
@@ -42,6 +43,7 @@ absl::StatusOr<std::unique_ptr<RouterNode>> RouterNode::Start(const ListenOption
   };
   std::vector<HttpRoute> routes = OpenAiRoutes(*self->router_);
   std::ranges::move(KoboldRoutes(*self->router_), std::back_inserter(routes));
+  std::ranges::move(AdapterRoutes(*self->router_), std::back_inserter(routes));
   std::ranges::move(PageRoutes(), std::back_inserter(routes));
   routes.push_back(StatusRoute(*self->router_));
   routes.push_back({"GET", "/metrics", answer_metrics});

@@ -54,6 +54,22 @@ class AdminService final : public v1::Admin::CallbackService {
     return reactor;
   }
 
+  grpc::ServerUnaryReactor* LoadAdapter(grpc::CallbackServerContext*,
+                                        const v1::LoadAdapterRequest* request,
+                                        v1::AdapterResponse* response) override {
+    auto* reactor = new AnswerReactor;
+    router_.LoadAdapter(*request, reactor->AnswerInto(response));
+    return reactor;
+  }
+
+  grpc::ServerUnaryReactor* UnloadAdapter(grpc::CallbackServerContext*,
+                                          const v1::UnloadAdapterRequest* request,
+                                          v1::AdapterResponse* response) override {
+    auto* reactor = new AnswerReactor;
+    router_.UnloadAdapter(*request, reactor->AnswerInto(response));
+    return reactor;
+  }
+
  private:
   Router& router_;
 };

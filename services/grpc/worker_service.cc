@@ -26,6 +26,8 @@ class Backlog {
     if (report.has_load()) *merged_.mutable_load() = report.load();
     if (report.draining()) merged_.set_draining(true);
     if (!report.transport().empty()) merged_.set_transport(report.transport());
+    if (report.has_adapters()) merged_.mutable_adapters()->Swap(report.mutable_adapters());
+    merged_.mutable_adapter_results()->MergeFrom(report.adapter_results());
     for (v1::CacheEvent& event : *report.mutable_cache_events()) {
       bytes_ += event.ByteSizeLong();
       merged_.add_cache_events()->Swap(&event);

@@ -219,8 +219,12 @@ std::string ModelJson(const v1::Model& model, int64_t created) {
   std::string out = R"({"id":)";
   AppendJsonString(model.name(), out);
   absl::StrAppend(&out, R"(,"object":"model","created":)", created,
-                  R"(,"owned_by":"baton","max_model_len":)", model.max_model_len(), "}");
-  return out;
+                  R"(,"owned_by":"baton","max_model_len":)", model.max_model_len());
+  if (!model.parent().empty()) {
+    out += R"(,"parent":)";
+    AppendJsonString(model.parent(), out);
+  }
+  return out + '}';
 }
 
 std::string ModelListJson(const v1::ListModelsResponse& list, int64_t created) {

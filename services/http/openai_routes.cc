@@ -85,21 +85,6 @@ HttpRoute GenerationRoute(std::string path, Router& router,
       }};
 }
 
-template <typename Request, typename Response>
-HttpRoute CallRoute(std::string path, Router& router,
-                    absl::StatusOr<Request> (*parse)(std::string_view),
-                    void (Router::*start)(Request, Router::Callback<Response>)) {
-  return {"POST", std::move(path),
-          [&router, parse, start](const HttpRequest& request) -> HttpReply {
-            absl::StatusOr<Request> message = parse(request.body);
-            if (!message.ok()) return ErrorResponse(message.status());
-            auto pending = std::make_unique<PendingCall<Response>>(
-                request, [](const Response& response) { return ReplyJson(response); });
-            (router.*start)(*std::move(message), pending->Sender());
-            return pending;
-          }};
-}
-
 HttpResponse DescribeModel(const Router& router, std::string_view name, int64_t created) {
   const v1::ListModelsResponse list = router.ListModels();
   for (const v1::Model& model : list.models()) {
@@ -120,8 +105,8 @@ std::vector<HttpRoute> OpenAiRoutes(Router& router) {
   return {
       GenerationRoute(kChatPath, router, ParseChatRequest, &Router::Chat),
       GenerationRoute(kCompletionsPath, router, ParseCompletionRequest, &Router::Generate),
-      CallRoute("/tokenize", router, ParseTokenizeRequest, &Router::Tokenize),
-      CallRoute("/detokenize", router, ParseDetokenizeRequest, &Router::Detokenize),
+      CallRoute("/tokenize", router, ParseTokenizeRequest, &Router::Tokenize, ReplyJson),
+      CallRoute("/detokenize", router, ParseDetokenizeRequest, &Router::Detokenize, ReplyJson),
       {"GET", "/v1/models",
        [&router, created](const HttpRequest& /*request*/) {
          return HttpResponse{.body = ModelListJson(router.ListModels(), created)};

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "absl/status/statusor.h"
@@ -73,5 +74,21 @@ class PendingCall final : public PendingResponse {
   const std::shared_ptr<ResultSlot<Response>> slot_;
   const ToJson to_json_;
 };
+
+// A route that is one call of the router.
+template <typename Request, typename Response>
+HttpRoute CallRoute(std::string path, Router& router,
+                    absl::StatusOr<Request> (*parse)(std::string_view),
+                    void (Router::*start)(Request, Router::Callback<Response>),
+                    typename PendingCall<Response>::ToJson to_json) {
+  return {"POST", std::move(path),
+          [&router, parse, start, to_json](const HttpRequest& request) -> HttpReply {
+            absl::StatusOr<Request> message = parse(request.body);
+            if (!message.ok()) return ErrorResponse(message.status());
+            auto pending = std::make_unique<PendingCall<Response>>(request, to_json);
+            (router.*start)(*std::move(message), pending->Sender());
+            return pending;
+          }};
+}
 
 }  // namespace baton

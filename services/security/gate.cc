@@ -27,6 +27,10 @@ bool IsOpenPath(std::string_view path) {
   return std::ranges::count(kOpenPaths, path) > 0 || path == "/" || path.starts_with("/page/");
 }
 
+bool IsAdminPath(std::string_view path) {
+  return path.starts_with(kAdminPaths) || path == kLoadAdapterPath || path == kUnloadAdapterPath;
+}
+
 // Empty if the header has none.
 std::string_view KeyOf(const Caller& caller) {
   constexpr std::string_view kScheme = "Bearer ";
@@ -58,7 +62,7 @@ absl::StatusOr<std::shared_ptr<const Gate>> Gate::Load(const ServerSecurity& opt
 
 absl::Status Gate::CheckHttp(std::string_view path, const Caller& caller) const {
   if (IsOpenPath(path)) return absl::OkStatus();
-  return Report(path, caller, Check(caller, path.starts_with(kAdminPaths)));
+  return Report(path, caller, Check(caller, IsAdminPath(path)));
 }
 
 absl::Status Gate::CheckRpc(std::string_view method, const Caller& caller) const {

@@ -16,6 +16,10 @@
 
 namespace baton {
 
+// Admin calls that lie where vLLM has them, outside /admin/.
+inline constexpr char kLoadAdapterPath[] = "/v1/load_lora_adapter";
+inline constexpr char kUnloadAdapterPath[] = "/v1/unload_lora_adapter";
+
 struct Caller {
   // The value of its Authorization header.
   std::string_view authorization;

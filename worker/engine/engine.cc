@@ -63,6 +63,7 @@ v1::Hello MakeHello(const EngineOptions& options, LoadedModel& model, const Lead
   hello.set_prefix_caching(config.enable_prefix_caching);
   const int size = options.tensor_parallel_size;
   hello.set_device((size > 1 ? absl::StrCat(size, " x ") : "") + model.backend->device().name);
+  *hello.mutable_adapters() = ListAdapters(model.adapters, AdapterSlots(0));
   return hello;
 }
 
@@ -92,13 +93,13 @@ class StepLoop final : public Engine {
         inbox_(std::move(inbox)),
         leader_(std::move(leader)),
         waiter_([this] { inbox_->Post(StepDone{}); }),
-        errands_(*inbox_, hello_.model().vocab_size(), FromSeconds(options.grammar_timeout)),
+        errands_(*inbox_, hello_.model().vocab_size(), FromSeconds(options.grammar_timeout), std::move(model_.adapter_source)),
         scheduler_(model_.scheduler_config),
         sessions_({.identity = model_.identity,
                    .vocab_size = hello_.model().vocab_size(),
                    .max_model_len = hello_.model().max_model_len()},
                   FromSeconds(options.handoff_timeout), scheduler_,
-                  hello_.transfer_address().empty() ? nullptr : leader_.get(), &errands_) {
+                  hello_.transfer_address().empty() ? nullptr : leader_.get(), &errands_, std::move(model_.adapters)) {
     UpdateStats();
     thread_ = std::thread([this] { Run(); });
   }
@@ -141,6 +142,7 @@ class StepLoop final : public Engine {
   void Handle(const DrainRequested& /*request*/) { sessions_.Drain(); }
   void Handle(const TransferEvent& event);
   void Handle(const MatcherMade& made) { sessions_.OnErrandDone(made); }
+  void Handle(const AdapterLoaded& loaded) { sessions_.OnErrandDone(loaded); }
   void LaunchSteps();
   bool LaunchDueSampling();
   void Publish();

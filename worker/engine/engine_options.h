@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "kernels/tensor.h"
 
@@ -81,6 +82,17 @@ struct EngineOptions {
   // Seconds of CPU time in which a grammar must compile.
   double grammar_timeout = 10;
 
+  // Each is NAME=FOLDER.
+  std::vector<std::string> lora_modules;
+  // The one folder from which adapters may be loaded at run time. Empty is none.
+  std::string lora_dir;
+  // Only asks that one of those two be set.
+  bool enable_lora = false;
+  // Slots on the device, and so adapters in one step.
+  int max_loras = 8;
+  // Unset is the highest rank in lora_modules, and at least 16.
+  std::optional<int> max_lora_rank;
+
   WorkerRole role = WorkerRole::kBoth;
   // The address that the worker's servers listen on. On a loopback one, so does its KV transport.
   std::string host = "127.0.0.1";
@@ -90,6 +102,7 @@ struct EngineOptions {
   // Seconds for which a hand-off may make no progress, or its blocks wait for their sequence.
   double handoff_timeout = 5;
 
+  int num_adapter_slots() const { return lora_modules.empty() && lora_dir.empty() ? 0 : max_loras; }
   int ranks_per_host() const { return tensor_parallel_size / nnodes; }
   int gpus_per_host() const { return share_gpu ? 1 : ranks_per_host(); }
 };

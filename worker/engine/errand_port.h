@@ -13,6 +13,8 @@
 
 namespace baton {
 
+struct Adapter;
+
 // Where a sequence waits for its matcher. Only the table's thread looks inside; to others, that it
 // has expired says that the sequence has ended.
 using MatcherSlot = std::optional<absl::StatusOr<std::shared_ptr<GrammarMatcher>>>;
@@ -28,6 +30,10 @@ struct MatcherMade {
   absl::StatusOr<std::shared_ptr<GrammarMatcher>> matcher;
 };
 
+struct AdapterLoaded {
+  absl::StatusOr<std::shared_ptr<const Adapter>> adapter;
+};
+
 // No call may call the table back.
 class ErrandPort {
  public:
@@ -36,6 +42,8 @@ class ErrandPort {
   virtual void SetVocabulary(const v1::Vocabulary& vocabulary) = 0;
   // Leads to a MatcherMade, unless the slot expires.
   virtual void MakeMatcher(MatcherOrder order) = 0;
+  // Leads to an AdapterLoaded.
+  virtual void LoadAdapter(std::string path) = 0;
 };
 
 }  // namespace baton

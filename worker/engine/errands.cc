@@ -36,6 +36,10 @@ void Errands::MakeMatcher(MatcherOrder order) {
   });
 }
 
+void Errands::LoadAdapter(std::string path) {
+  Post([this, path = std::move(path)] { inbox_.Post(AdapterLoaded{adapter_source_.Load(path)}); });
+}
+
 void Errands::Post(absl::AnyInvocable<void() &&> errand) {
   while (threads_.size() < kNumThreads) threads_.emplace_back([this] { Run(); });
   const absl::MutexLock lock(mutex_);

@@ -1,4 +1,5 @@
-// Threads for what would hold up the step loop: compiling grammars. Results come back as mail.
+// Threads for what would hold up the step loop: compiling grammars and reading adapters. Results
+// come back as mail.
 //
 // For the engine's thread. The threads start with their first errand.
 #pragma once
@@ -6,12 +7,15 @@
 #include <chrono>
 #include <deque>
 #include <memory>
+#include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/any_invocable.h"
 #include "absl/synchronization/mutex.h"
+#include "worker/engine/adapter_source.h"
 #include "worker/engine/errand_port.h"
 #include "worker/engine/inbox.h"
 
@@ -20,13 +24,15 @@ namespace baton {
 class Errands final : public ErrandPort {
  public:
   // The inbox must outlive it.
-  Errands(Inbox& inbox, int vocab_size, std::chrono::nanoseconds grammar_time_limit)
-      : inbox_(inbox), vocab_size_(vocab_size), grammar_time_limit_(grammar_time_limit) {}
+  Errands(Inbox& inbox, int vocab_size, std::chrono::nanoseconds grammar_time_limit,
+          AdapterSource adapter_source)
+      : inbox_(inbox), vocab_size_(vocab_size), grammar_time_limit_(grammar_time_limit), adapter_source_(std::move(adapter_source)) {}
   // Waits for the errands under way, and drops the others.
   ~Errands() override;
 
   void SetVocabulary(const v1::Vocabulary& vocabulary) override;
   void MakeMatcher(MatcherOrder order) override;
+  void LoadAdapter(std::string path) override;
 
  private:
   void Post(absl::AnyInvocable<void() &&> errand);
@@ -36,6 +42,7 @@ class Errands final : public ErrandPort {
   Inbox& inbox_;
   const int vocab_size_;
   const std::chrono::nanoseconds grammar_time_limit_;
+  const AdapterSource adapter_source_;
   std::unique_ptr<GrammarCompiler> compiler_;
 
   absl::Mutex mutex_;

@@ -51,8 +51,7 @@ Executor::Executor(const ModelSpec& spec, const DecoderLimits& limits, Backend& 
       decoder_(decoder),
       max_staged_tokens_(limits.max_model_len +
                          kStagedTokensPerBudgetToken * limits.max_num_tokens),
-      max_input_bytes_(MaxStepBytes(limits.max_num_tokens, limits.max_num_seqs,
-                                    limits.max_model_len, spec.vocab_size)) {}
+      max_input_bytes_(MaxStepBytes(limits, spec.vocab_size)) {}
 
 Executor::~Executor() { backend_.Synchronize(); }
 
@@ -80,7 +79,7 @@ absl::Status Executor::AllocateBuffers() {
 
 absl::Status Executor::AllocateKvCache(int num_blocks) {
   CHECK_EQ(num_launched_, num_finished_);
-  graphs_.clear();
+  graphs_ = {};
   caches_.clear();
   kv_storage_.reset();
   KvCache cache = LayerCache(spec_, backend_.kv_dtype());
@@ -112,11 +111,14 @@ void Executor::WarmUpPrefill() {
 }
 
 void Executor::WarmUpDecode() {
-  for (const int size : GraphBatchSizes(limits_.max_num_seqs)) RunDummyStep(size, 1);
+  for (const int size : GraphBatchSizes(limits_.max_num_seqs)) {
+    RunDummyStep(size, 1);
+    if (limits_.max_adapters > 0) RunDummyStep(size, 1, /*adapted=*/true);
+  }
 }
 
 // The sequences hold token 0 throughout, and keep all their KV in block 0.
-void Executor::RunDummyStep(int num_seqs, int tokens_per_seq) {
+void Executor::RunDummyStep(int num_seqs, int tokens_per_seq, bool adapted) {
   std::vector<Sequence> sequences(num_seqs);
   StepPlan plan = {.num_tokens = num_seqs * tokens_per_seq, .num_samples = num_seqs};
   for (int row = 0; row < num_seqs; ++row) {
@@ -127,6 +129,7 @@ void Executor::RunDummyStep(int num_seqs, int tokens_per_seq) {
     plan.entries.push_back(
         {.sequence = &sequence, .num_tokens = tokens_per_seq, .admitted = true, .samples = true});
   }
+  if (adapted) sequences[0].adapter_slot = 0;
   // So that the kernel for chains is loaded too.
   sequences[0].chain = std::make_shared<SequenceChain>(SequenceChain{.outlasts_min_length = true});
   Launch(Pack(plan));
@@ -136,8 +139,11 @@ void Executor::RunDummyStep(int num_seqs, int tokens_per_seq) {
 
 void Executor::CaptureGraphs() {
   for (const int size : GraphBatchSizes(limits_.max_num_seqs)) {
-    DecodeGraph& decode = graphs_[size];
-    decode.graph = backend_.Capture([&] { decode.logits = Forward(StepShape::Decode(size)); });
+    for (const bool adapted : {false, true}) {
+      if (adapted && limits_.max_adapters == 0) continue;
+      DecodeGraph& decode = graphs_[adapted][size];
+      decode.graph = backend_.Capture([&] { decode.logits = Forward(GraphShape(size, adapted)); });
+    }
   }
   WarmUpDecode();  // A graph takes its device memory, and extra time, when it first runs.
 }
@@ -161,8 +167,10 @@ StepCommand Executor::Pack(const StepPlan& plan) {
       step.uploads.push_back({entry.sequence->row, plan.DraftOf(entry), entry.start + 1});
     }
   }
-  if (!graphs_.empty() && plan.num_tokens == step.shape.num_seqs + std::ssize(plan.drafted)) {
-    step.shape = StepShape::Decode(graphs_.lower_bound(plan.num_tokens)->first);
+  const bool adapted = step.shape.num_adapter_tiles > 0;
+  const auto& graphs = graphs_[adapted];
+  if (!graphs.empty() && plan.num_tokens == step.shape.num_seqs + std::ssize(plan.drafted)) {
+    step.shape = GraphShape(graphs.lower_bound(plan.num_tokens)->first, adapted);
   }
   void* inputs = NextStaging().inputs.get();
   step.sampling = PackStep(plan, step.shape, limits_.max_model_len, spec_.vocab_size, inputs);
@@ -220,9 +228,11 @@ Matrix Executor::Compute(const StepCommand& step, Staging& staging) {
     std::ranges::copy(step.inputs, static_cast<std::byte*>(staging.inputs.get()));
   }
   backend_.CopyToDevice(inputs_.get(), staging.inputs.get(), step.inputs.size());
-  const DecodeGraph* decode = ReplaysGraph(step.shape) ? &graphs_.at(step.shape.num_seqs) : nullptr;
-  if (decode != nullptr) decode->graph->Launch();
-  return decode != nullptr ? decode->logits : Forward(step.shape);
+  const auto& graphs = graphs_[step.shape.num_adapter_tiles > 0];
+  if (graphs.empty() || step.shape.num_decode_seqs < step.shape.num_seqs) return Forward(step.shape);
+  const DecodeGraph& decode = graphs.at(step.shape.num_seqs);
+  decode.graph->Launch();
+  return decode.logits;
 }
 
 // Every rank has the same logits and so draws the same tokens, which keeps their tables equal.
@@ -262,7 +272,8 @@ Matrix Executor::Forward(const StepShape& shape) {
   return decoder_.Forward(BatchAt(inputs_.get(), shape), token_table(),
                           ArrayAt<int32_t>(inputs_.get(), layout.token_indices),
                           ArrayAt<int32_t>(inputs_.get(), layout.logit_rows), shape.num_logit_rows,
-                          caches_);
+                          caches_,
+{ArrayAt<AdapterTile>(inputs_.get(), layout.adapter_tiles), shape.num_adapter_tiles});
 }
 
 std::span<const SampleResult> Executor::Finish() {

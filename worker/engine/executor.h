@@ -13,6 +13,7 @@
 #include <map>
 #include <memory>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -85,6 +86,8 @@ class Executor {
   // last step waits for none.
   std::span<uint32_t> due_masks() const { return unsampled_.masks; }
   void LaunchSampling();
+  // Enqueues the copy of this rank's image of an adapter, which must stay valid until it is done.
+  void FillSlot(int slot, std::string_view image) { decoder_.FillSlot(slot, image); }
   // The end of the oldest step in flight.
   Event& oldest_step() { return *staging_[num_finished_ % kMaxStepsInFlight].done; }
   // Once that has been waited for: a result for each sample of the step's entries, valid
@@ -124,15 +127,15 @@ class Executor {
   absl::Status AllocateBuffers();
   void CopyTier(CopyDirection direction, std::span<const TierCopy> copies);
   Staging& NextStaging();
-  bool ReplaysGraph(const StepShape& shape) const {
-    return !graphs_.empty() && shape.num_decode_seqs == shape.num_seqs;
+  StepShape GraphShape(int size, bool adapted) const {
+    return StepShape::Decode(size, adapted ? limits_.MaxAdapterTiles(size) : 0);
   }
   Matrix Compute(const StepCommand& step, Staging& staging);
   void UploadTokens(const StepCommand& step, Staging& staging);
   Matrix Forward(const StepShape& shape);
   void Sample(const Unsampled& step);
   int num_scratch_rows() const { return std::max(limits_.max_num_seqs, kChainScratchRows); }
-  void RunDummyStep(int num_seqs, int tokens_per_seq);
+  void RunDummyStep(int num_seqs, int tokens_per_seq, bool adapted = false);
   int32_t* token_table() const { return static_cast<int32_t*>(token_table_.get()); }
 
   const ModelSpec spec_;
@@ -152,7 +155,8 @@ class Executor {
   KvPool kv_pool_;
   Buffer host_tier_;                   // [slots][kv_pool_.block_bytes()]
   std::vector<KvCache> caches_;        // By layer.
-  std::map<int, DecodeGraph> graphs_;  // By batch size.
+  // By whether they run adapters, and by batch size.
+  std::array<std::map<int, DecodeGraph>, 2> graphs_;
 
   std::array<Staging, kMaxStepsInFlight> staging_;
   Unsampled unsampled_;

@@ -45,6 +45,9 @@ class FollowerLoop final : public Follower {
       if (message.has_step()) {
         FinishUpTo(executor.num_launched() + 1 - kMaxStepsInFlight);
         executor.Launch(ReceivedStep(message.step()).command());
+      } else if (message.has_slot_fill()) {
+        executor.FillSlot(message.slot_fill().slot(), message.slot_fill().image());
+        model_.backend->Synchronize();  // The message is about to go.
       } else if (message.has_masks()) {
         CHECK_EQ(message.masks().size(), executor.due_masks().size_bytes());
         std::memcpy(executor.due_masks().data(), message.masks().data(), message.masks().size());

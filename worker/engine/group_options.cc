@@ -79,6 +79,7 @@ absl::StatusOr<std::map<std::string, std::string>> GroupTerms(const EngineOption
       {"--deterministic", Describe(options.deterministic)},
       {"--speculative-config",
        options.speculative_config.empty() ? "unset" : options.speculative_config},
+      {"--max-loras", absl::StrCat(options.num_adapter_slots())},
       {"--swap-space", absl::StrCat(options.swap_space)},
       {"--handoff-buffer-mb", Describe(options.handoff_buffer_mb)},
       {"--rank-timeout", absl::StrCat(options.rank_timeout)},

@@ -53,7 +53,7 @@ struct StepDone {};
 struct DrainRequested {};
 
 using Mail = std::variant<SessionOpened, SessionMessage, SessionClosed, StepDone, DrainRequested,
-                          TransferEvent, MatcherMade>;
+                          TransferEvent, MatcherMade, AdapterLoaded>;
 
 class Inbox {
  public:

@@ -1,6 +1,5 @@
 #include "worker/engine/kv_identity.h"
 
-#include <cstdint>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -31,12 +30,7 @@ std::string DescribeSpec(const ModelSpec& spec) {
 }  // namespace
 
 std::string ModelDigest(const ModelSpec& spec, const Checkpoint& checkpoint) {
-  std::string digest;
-  for (const uint8_t byte :
-       ContentHash(absl::StrCat(DescribeSpec(spec), "\n", checkpoint.Sample())).bytes) {
-    absl::StrAppendFormat(&digest, "%02x", byte);
-  }
-  return digest;
+  return ToHex(ContentHash(absl::StrCat(DescribeSpec(spec), "\n", checkpoint.Sample())));
 }
 
 v1::KvIdentity MakeKvIdentity(const ModelSpec& spec, const Checkpoint& checkpoint, DType kv_dtype) {

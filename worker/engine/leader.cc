@@ -87,6 +87,15 @@ Leader::~Leader() {
 
 // The others hear first, so that all ranks launch at once.
 void Leader::Launch(const StepPlan& plan) {
+  for (const auto& [slot, adapter] : plan.slot_fills) {
+    for (int rank = 1; rank < group_.size(); ++rank) {
+      ranks::Message message;
+      message.mutable_slot_fill()->set_slot(slot);
+      message.mutable_slot_fill()->set_image(adapter->images[rank]);
+      group_.Send(rank, message);
+    }
+    executor_.FillSlot(slot, adapter->images[0]);
+  }
   const StepCommand step = executor_.Pack(plan);
   if (group_.size() > 1) {
     ranks::Message message;

@@ -75,6 +75,7 @@ void ModelDrafter::Propose(std::span<Draft> drafts) {
     request.max_length = max_length;
     request.sampling.num_logprobs = -1;
     request.num_prompt_logprobs = -1;
+    request.adapter = nullptr;
     // It guesses without the grammar, whose masks would each need a round trip.
     if (request.chain != nullptr && request.chain->is_masked) {
       request.chain = std::make_shared<SequenceChain>(*request.chain);

@@ -67,6 +67,11 @@ absl::Status CheckOptions(const EngineOptions& options, const ModelSpec& spec) {
       CheckRange("--kv-cache-tokens", options.kv_cache_tokens, 1, kMaxKvCacheTokens));
   ABSL_RETURN_IF_ERROR(
       CheckRange("--handoff-buffer-mb", options.handoff_buffer_mb, 0, kMaxHandoffBufferMb));
+  if (options.enable_lora && options.num_adapter_slots() == 0) {
+    return absl::InvalidArgumentError("--enable-lora needs --lora-modules or --lora-dir");
+  }
+  ABSL_RETURN_IF_ERROR(CheckRange("--max-loras", options.max_loras, 1, kMaxNumSeqs));
+  ABSL_RETURN_IF_ERROR(CheckRange("--max-lora-rank", options.max_lora_rank, 1, kMaxAdapterRank));
   ABSL_RETURN_IF_ERROR(CheckSeconds("--handoff-timeout", options.handoff_timeout));
   ABSL_RETURN_IF_ERROR(CheckSeconds("--step-timeout", options.step_timeout));
   ABSL_RETURN_IF_ERROR(CheckSeconds("--grammar-timeout", options.grammar_timeout));

@@ -66,6 +66,7 @@ void WriteStep(const StepCommand& step, ranks::Step& message) {
   message.set_num_seqs(step.shape.num_seqs);
   message.set_num_decode_seqs(step.shape.num_decode_seqs);
   message.set_num_logit_rows(step.shape.num_logit_rows);
+  message.set_num_adapter_tiles(step.shape.num_adapter_tiles);
   message.set_num_samples(step.num_samples);
   message.set_inputs(
       std::string_view(reinterpret_cast<const char*>(step.inputs.data()), step.inputs.size()));
@@ -83,7 +84,8 @@ ReceivedStep::ReceivedStep(const ranks::Step& message)
                .shape = {.num_tokens = message.num_tokens(),
                          .num_seqs = message.num_seqs(),
                          .num_decode_seqs = message.num_decode_seqs(),
-                         .num_logit_rows = message.num_logit_rows()},
+                         .num_logit_rows = message.num_logit_rows(),
+ .num_adapter_tiles = message.num_adapter_tiles()},
                .num_samples = message.num_samples(),
                .inputs = std::as_bytes(std::span(message.inputs())),
                .sampling = {.biases = message.biases_offset(),

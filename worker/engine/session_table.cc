@@ -41,6 +41,9 @@ void SessionTable::Apply(SessionId id, const v1::RouterMessage& message, Time no
   sessions_.try_emplace(id);
   if (message.drain()) Drain();
   if (message.has_vocabulary()) errands_->SetVocabulary(message.vocabulary());
+  for (const v1::AdapterCommand& command : message.adapter_commands()) {
+    adapters_.Command(id, command);
+  }
   for (const v1::Fetch& fetch : message.fetches()) {
     if (draining_) {
       handoffs_.Refuse({id, fetch.fetch_id()}, absl::UnavailableError("the worker is draining"));
@@ -71,6 +74,11 @@ void SessionTable::OnErrandDone(const MatcherMade& made) {
   StartReady();
 }
 
+void SessionTable::OnErrandDone(const AdapterLoaded& loaded) {
+  adapters_.On(loaded);
+  StartReady();
+}
+
 void SessionTable::Park(SessionId id, const v1::Submit& submit, Time now) {
   const SequenceKey key = {id, submit.sequence_id()};
   // An error is the last word on an id, so a duplicate also ends the sequence that had it.
@@ -79,6 +87,7 @@ void SessionTable::Park(SessionId id, const v1::Submit& submit, Time now) {
                   : ParseSubmit(submit, model_);
   if (!request.ok()) return ReportError(key, request.status());
   Parked& parked = parked_.emplace_back(key, *std::move(request), submit.fetch_id(), now);
+  parked.adapter_digest = submit.adapter_digest();
   if (submit.sampler().grammar().empty()) return;
   parked.matcher = std::make_shared<MatcherSlot>();
   const auto& tokens = submit.token_ids();
@@ -87,10 +96,19 @@ void SessionTable::Park(SessionId id, const v1::Submit& submit, Time now) {
                          .output = {tokens.begin() + submit.num_prompt_tokens(), tokens.end()}});
 }
 
+bool SessionTable::IsReady(Parked& parked) const {
+  std::shared_ptr<const Adapter>& adapter = parked.request.adapter;
+  if (!parked.adapter_digest.empty() && adapter == nullptr) {
+    adapter = adapters_.Find(parked.adapter_digest);
+    if (adapter == nullptr && adapters_.loading()) return false;
+  }
+  return parked.matcher == nullptr || parked.matcher->has_value();
+}
+
 void SessionTable::StartReady() {
   for (auto next = parked_.begin(); next != parked_.end();) {
     const auto parked = next++;
-    if (!parked->is_ready()) continue;
+    if (!IsReady(*parked)) continue;
     if (const absl::Status status = Start(*parked); !status.ok()) ReportError(parked->key, status);
     const SessionId session = parked->key.first;
     const uint64_t fetch_id = parked->fetch_id;
@@ -108,6 +126,9 @@ void SessionTable::ConsumeLease(SessionId id, uint64_t fetch_id) {
 }
 
 absl::Status SessionTable::Start(Parked& parked) {
+  if (!parked.adapter_digest.empty() && parked.request.adapter == nullptr) {
+    return absl::NotFoundError("the adapter has been unloaded, or this worker could not load it");
+  }
   const auto [session_id, router_id] = parked.key;
   Session& session = sessions_.at(session_id);
   Route route = {.key = parked.key,
@@ -213,6 +234,12 @@ std::vector<std::pair<SessionId, v1::Report>> SessionTable::TakeReports() {
     const auto session = sessions_.find(id);
     if (session != sessions_.end()) *session->second.report.add_fetch_results() = std::move(result);
   }
+  for (auto& [id, result] : adapters_.TakeResults()) {
+    const auto session = sessions_.find(id);
+    if (session == sessions_.end()) continue;
+    *session->second.report.add_adapter_results() = std::move(result);
+  }
+  const int64_t adapter_changes = adapters_.num_changes() + scheduler_.adapter_slots().num_fills();
   const std::vector<CacheChange> changes = scheduler_.TakeCacheChanges();
   const Condition condition = {.num_running = scheduler_.num_running(),
                                .num_waiting = num_waiting(),
@@ -232,8 +259,11 @@ std::vector<std::pair<SessionId, v1::Report>> SessionTable::TakeReports() {
       session.reported_transport = handoffs_.transport();
       report.set_transport(session.reported_transport);
     }
+    if (std::exchange(session.reported_adapter_changes, adapter_changes) != adapter_changes) {
+      *report.mutable_adapters() = ListAdapters(adapters_.adapters(), scheduler_.adapter_slots());
+    }
     const bool has_news = !report.outputs().empty() || !report.cache_events().empty() ||
-                          !report.fetch_results().empty() || !report.transport().empty();
+                          !report.fetch_results().empty() || !report.transport().empty() || report.has_adapters() || !report.adapter_results().empty();
     if (!has_news && session.reported_condition == condition) continue;
     session.reported_condition = condition;
     v1::Load& load = *report.mutable_load();

@@ -21,6 +21,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "baton/v1/worker.pb.h"
 #include "kernels/ops.h"
+#include "worker/engine/adapter_table.h"
 #include "worker/engine/errand_port.h"
 #include "worker/engine/handoff_table.h"
 #include "worker/engine/submit.h"
@@ -36,10 +37,11 @@ class SessionTable {
   // `scheduler` and the ports must outlive the table. Without `port`, hand-off is off; without
   // `errands`, no message may need one. Fetched blocks wait `lease_time` for their Submit.
   SessionTable(ServedModel model, std::chrono::nanoseconds lease_time, Scheduler& scheduler,
-               TransferPort* port, ErrandPort* errands = nullptr)
+               TransferPort* port, ErrandPort* errands = nullptr, NamedAdapters adapters = {})
       : model_(std::move(model)),
         scheduler_(scheduler),
         errands_(errands),
+        adapters_(std::move(adapters), errands),
         handoffs_(model_, lease_time, scheduler, port) {}
 
   // A session's first message, which may be empty, opens it. Pings are not answered here.
@@ -52,6 +54,7 @@ class SessionTable {
     handoffs_.On(event, now);
   }
   void OnErrandDone(const MatcherMade& made);
+  void OnErrandDone(const AdapterLoaded& loaded);
 
   // Notes which sequences a new step has admitted.
   void OnPlanned(const StepPlan& plan, Time now);
@@ -100,6 +103,8 @@ class SessionTable {
     // Unset before the first report.
     std::optional<Condition> reported_condition;
     std::string reported_transport;
+    // Changes of the adapters, and fills of slots. The Hello stands for none.
+    int64_t reported_adapter_changes = 0;
   };
 
   // A session, and the sequence id that it chose.
@@ -127,11 +132,12 @@ class SessionTable {
     uint64_t fetch_id = 0;
     Time since;
     std::shared_ptr<MatcherSlot> matcher;  // Null without a grammar.
-
-    bool is_ready() const { return matcher == nullptr || matcher->has_value(); }
+    std::string adapter_digest;
   };
 
   void Park(SessionId id, const v1::Submit& submit, Time now);
+  // Also finds its adapter.
+  bool IsReady(Parked& parked) const;
   void StartReady();
   absl::Status Start(Parked& parked);
   void ConsumeLease(SessionId id, uint64_t fetch_id);
@@ -142,6 +148,7 @@ class SessionTable {
   const ServedModel model_;
   Scheduler& scheduler_;
   ErrandPort* const errands_;
+  AdapterTable adapters_;
   HandoffTable handoffs_;
   std::map<SessionId, Session> sessions_;
   absl::flat_hash_map<SequenceId, Route> routes_;

@@ -76,6 +76,7 @@ class Loader {
 
  private:
   absl::Status Prepare();
+  absl::Status LoadAdapters();
   absl::Status LoadDrafter();
   SpeculationConfig ConfigureSpeculation() const;
   absl::Status DivideKvHeads();
@@ -110,6 +111,7 @@ class Loader {
 
 absl::Status Loader::Run() {
   ABSL_RETURN_IF_ERROR(Prepare());
+  ABSL_RETURN_IF_ERROR(LoadAdapters());
   ABSL_RETURN_IF_ERROR(LoadDrafter());
   ABSL_RETURN_IF_ERROR(DivideKvHeads());
   ABSL_RETURN_IF_ERROR(Forecast());
@@ -131,7 +133,8 @@ absl::Status Loader::Run() {
                              .max_num_batched_tokens = limits_.max_num_tokens,
                              .enable_prefix_caching = options_.enable_prefix_caching,
                              .num_host_blocks = num_host_blocks,
-                             .speculation = ConfigureSpeculation()};
+                             .speculation = ConfigureSpeculation(),
+ .num_adapter_slots = limits_.max_adapters};
   LogReady();
   return absl::OkStatus();
 }
@@ -170,6 +173,28 @@ absl::Status Loader::Prepare() {
                                          .fp8_kv_cache = options_.fp8_kv_cache}));
   ABSL_ASSIGN_OR_RETURN(checkpoint_, OpenWeights(options_, spec_));
   model_.identity = MakeKvIdentity(spec_, *checkpoint_, backend_.kv_dtype());
+  return absl::OkStatus();
+}
+
+absl::Status Loader::LoadAdapters() {
+  limits_.max_adapters = options_.num_adapter_slots();
+  if (limits_.max_adapters == 0) return absl::OkStatus();
+  AdapterTarget target = {.spec = spec_,
+                          .group_size = group_.size(),
+                          .dtype = backend_.activation_dtype(),
+                          .max_rank = options_.max_lora_rank.value_or(kMaxAdapterRank)};
+  int max_rank = options_.max_lora_rank.value_or(kAdapterRankStep);
+  if (group_.rank() == 0) {
+    ABSL_ASSIGN_OR_RETURN(model_.adapters, LoadListedAdapters(options_, target));
+    for (const auto& [name, named] : model_.adapters) {
+      max_rank = std::max(max_rank, named.adapter->rank);
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(target.max_rank,
+                        group_.Least(group_.rank() == 0 ? max_rank : kMaxAdapterRank));
+  limits_.max_adapter_rank = RoundUp(target.max_rank, kAdapterRankStep);
+  model_.adapter_source = {options_.lora_dir, std::move(target)};
+  timer_.End("adapters");
   return absl::OkStatus();
 }
 
@@ -300,8 +325,9 @@ absl::Status Loader::SetUpGpuCache() {
   executor.WarmUpDecode();
   timer_.End("warm-up");
 
-  const int num_graphs =
-      options_.enforce_eager ? 0 : static_cast<int>(GraphBatchSizes(limits_.max_num_seqs).size());
+  // Steps with adapters have graphs of their own.
+  const int num_sets = options_.enforce_eager ? 0 : 1 + (limits_.max_adapters > 0);
+  const int num_graphs = num_sets * static_cast<int>(GraphBatchSizes(limits_.max_num_seqs).size());
   ABSL_RETURN_IF_ERROR(AgreeOnMemory(GpuReserveBytes(num_graphs, spec_.num_layers())));
   ABSL_RETURN_IF_ERROR(executor.AllocateKvCache(plan_.num_blocks));
   timer_.End("KV cache");

@@ -11,6 +11,7 @@
 #include "kernels/backend.h"
 #include "kernels/collective.h"
 #include "worker/checkpoint/checkpoint.h"
+#include "worker/engine/adapter_source.h"
 #include "worker/engine/engine_options.h"
 #include "worker/engine/executor.h"
 #include "worker/model/decoder.h"
@@ -34,6 +35,9 @@ struct LoadedModel {
   v1::ModelCard card;                // Only rank 0 reads it.
   std::unique_ptr<Drafter> drafter;  // Only rank 0 has one, and only if it speculates.
   size_t draft_gpu_bytes = 0;        // What the back end of a draft model holds.
+  // Only rank 0 has these too. It sends the others their images.
+  NamedAdapters adapters;
+  AdapterSource adapter_source;
 
   // These are the same on every rank, but for the speculation in the config.
   v1::KvIdentity identity;

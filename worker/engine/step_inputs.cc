@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "kernels/kv_layout.h"
 
 namespace baton {
@@ -66,6 +68,28 @@ int PackBatch(const StepPlan& plan, const StepShape& shape, int row_length, void
   return num_blocks;
 }
 
+std::vector<AdapterTile> MakeAdapterTiles(const StepPlan& plan) {
+  std::vector<AdapterTile> tiles;
+  // By slot: its last tile, and how many tokens that has.
+  absl::flat_hash_map<int, std::pair<size_t, int>> open;
+  int end = 0;
+  for (const StepEntry& entry : plan.entries) {
+    end += entry.num_tokens;
+    const int slot = entry.sequence->adapter_slot;
+    if (slot == kNoSlot) continue;
+    auto& [tile, count] = open.try_emplace(slot, 0, kAdapterTileTokens).first->second;
+    for (int token = end - entry.num_tokens; token < end; ++token) {
+      if (count == kAdapterTileTokens) {
+        tile = tiles.size();
+        count = 0;
+        tiles.emplace_back(slot).tokens.fill(-1);
+      }
+      tiles[tile].tokens[count++] = token;
+    }
+  }
+  return tiles;
+}
+
 size_t SamplingOffset(const StepLayout& layout, size_t num_blocks) {
   return RoundUp(layout.block_tables + num_blocks * sizeof(int32_t), kAlignment);
 }
@@ -75,7 +99,8 @@ size_t SamplingOffset(const StepLayout& layout, size_t num_blocks) {
 StepShape StepShape::Of(const StepPlan& plan) {
   StepShape shape = {.num_tokens = plan.num_tokens,
                      .num_seqs = static_cast<int>(plan.entries.size()),
-                     .num_logit_rows = plan.num_samples};
+                     .num_logit_rows = plan.num_samples,
+                     .num_adapter_tiles = static_cast<int>(MakeAdapterTiles(plan).size())};
   for (const StepEntry& entry : plan.entries) {
     if (entry.num_tokens > 1) break;
     ++shape.num_decode_seqs;
@@ -96,20 +121,28 @@ StepLayout::StepLayout(const StepShape& shape) {
   block_table_starts = place(shape.num_seqs, sizeof(int32_t));
   logit_rows = place(shape.num_logit_rows, sizeof(int32_t));
   sample_params = place(shape.num_logit_rows, sizeof(SampleParams));
+  adapter_tiles = place(shape.num_adapter_tiles, sizeof(AdapterTile));
   block_tables = end;
 }
 
-size_t MaxStepBytes(int max_num_tokens, int max_num_seqs, int max_model_len, int vocab_size) {
-  const StepLayout layout(
-      {.num_tokens = max_num_tokens, .num_seqs = max_num_seqs, .num_logit_rows = max_num_seqs});
-  const size_t num_seqs = max_num_seqs;
-  return SamplingOffset(layout, num_seqs * CeilDiv(max_model_len, kBlockSize)) +
-         MaxSamplingBytes(max_num_seqs, vocab_size);
+size_t MaxStepBytes(const DecoderLimits& limits, int vocab_size) {
+  const StepLayout layout({.num_tokens = limits.max_num_tokens,
+                           .num_seqs = limits.max_num_seqs,
+                           .num_logit_rows = limits.max_num_seqs,
+                           .num_adapter_tiles = limits.MaxAdapterTiles(limits.max_num_tokens)});
+  const size_t num_seqs = limits.max_num_seqs;
+  return SamplingOffset(layout, num_seqs * CeilDiv(limits.max_model_len, kBlockSize)) +
+         MaxSamplingBytes(limits.max_num_seqs, vocab_size);
 }
 
 SamplingLayout PackStep(const StepPlan& plan, const StepShape& shape, int row_length,
                         int vocab_size, void* buffer) {
   const StepLayout layout(shape);
+  if (shape.num_adapter_tiles > 0) {
+    std::vector<AdapterTile> tiles = MakeAdapterTiles(plan);
+    tiles.resize(shape.num_adapter_tiles);
+    std::ranges::copy(tiles, ArrayAt<AdapterTile>(buffer, layout.adapter_tiles));
+  }
   const size_t offset = SamplingOffset(layout, PackBatch(plan, shape, row_length, buffer));
   return PackSampling(plan, row_length, vocab_size, ArrayAt<SampleParams>(buffer, layout.sample_params),
                       static_cast<std::byte*>(buffer), offset);

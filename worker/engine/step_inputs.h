@@ -7,6 +7,7 @@
 
 #include "kernels/ops.h"
 #include "worker/engine/step_sampling.h"
+#include "worker/model/decoder.h"
 #include "worker/scheduler/sequence.h"
 
 namespace baton {
@@ -17,10 +18,13 @@ struct StepShape {
   int num_seqs = 0;
   int num_decode_seqs = 0;
   int num_logit_rows = 0;
+  int num_adapter_tiles = 0;
 
   static StepShape Of(const StepPlan& plan);
   // One token, and one row of logits, for each sequence.
-  static StepShape Decode(int num_seqs) { return {num_seqs, num_seqs, num_seqs, num_seqs}; }
+  static StepShape Decode(int num_seqs, int num_adapter_tiles) {
+    return {num_seqs, num_seqs, num_seqs, num_seqs, num_adapter_tiles};
+  }
 };
 
 // Where each array starts, in bytes. It depends on the shape alone, so a graph may keep the
@@ -36,6 +40,7 @@ struct StepLayout {
   size_t block_table_starts = 0;
   size_t logit_rows = 0;
   size_t sample_params = 0;
+  size_t adapter_tiles = 0;
   size_t block_tables = 0;
 };
 
@@ -45,7 +50,7 @@ T* ArrayAt(void* buffer, size_t offset) {
 }
 
 // The size of a buffer that holds any step within these limits.
-size_t MaxStepBytes(int max_num_tokens, int max_num_seqs, int max_model_len, int vocab_size);
+size_t MaxStepBytes(const DecoderLimits& limits, int vocab_size);
 
 // Writes a step that has just been planned into host memory. `shape` is the plan's own or, if all
 // its entries have one token besides their drafts, a Decode of at least as many tokens. Row r of

@@ -43,8 +43,11 @@ absl::Status CheckIdentity(const v1::KvIdentity& peer, const v1::KvIdentity& own
   return absl::OkStatus();
 }
 
-BlockHash RootOf(const ServedModel& model, std::string_view cache_salt) {
-  return RootHash(model.identity.model(), model.identity.dtype(), cache_salt);
+// Of a Submit or a Fetch.
+template <typename Message>
+BlockHash RootOf(const ServedModel& model, const Message& message) {
+  return RootHash(model.identity.model(), model.identity.dtype(), message.cache_salt(),
+                  message.adapter_digest());
 }
 
 }  // namespace
@@ -59,7 +62,7 @@ absl::StatusOr<SequenceRequest> ParseSubmit(const v1::Submit& submit, const Serv
   const int room = model.max_model_len - request.num_prompt_tokens;
   request.max_length = request.num_prompt_tokens + std::min(submit.max_tokens(), room);
   request.stop_tokens.insert(submit.stop_token_ids().begin(), submit.stop_token_ids().end());
-  request.root_hash = RootOf(model, submit.cache_salt());
+  request.root_hash = RootOf(model, submit);
   request.priority = submit.priority();
   ABSL_RETURN_IF_ERROR(ParseSampler(submit.sampler(), model.vocab_size, request));
   return request;
@@ -74,7 +77,7 @@ absl::StatusOr<std::vector<BlockHash>> ParseFetch(const v1::Fetch& fetch,
       CheckRange("the length of token_ids", fetch.token_ids_size(), 0, model.max_model_len));
   ABSL_RETURN_IF_ERROR(CheckTokens("token_ids", fetch.token_ids(), model.vocab_size));
   std::vector<BlockHash> hashes;
-  ExtendBlockHashes(RootOf(model, fetch.cache_salt()), fetch.token_ids(), hashes);
+  ExtendBlockHashes(RootOf(model, fetch), fetch.token_ids(), hashes);
   return hashes;
 }
 

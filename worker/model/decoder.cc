@@ -15,13 +15,13 @@ namespace {
 // The table of a long context has tens of megabytes, so the host makes it a piece at a time.
 constexpr int kRopePositionsPerCopy = 2048;
 
-LinearArgs Projection(const Matrix& out, const Matrix& in, const LinearWeights& linear) {
+LinearArgs LinearOf(const Matrix& out, const Matrix& in, const LinearWeights& linear) {
   return {.out = out, .in = in, .weight = linear.weight, .bias = linear.bias};
 }
 
 // For an input that was written with this projection as its reader.
-LinearArgs PreparedProjection(const Matrix& out, const Matrix& in, const LinearWeights& linear) {
-  LinearArgs args = Projection(out, in, linear);
+LinearArgs PreparedLinear(const Matrix& out, const Matrix& in, const LinearWeights& linear) {
+  LinearArgs args = LinearOf(out, in, linear);
   args.in_is_prepared = true;
   return args;
 }
@@ -47,10 +47,12 @@ absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Load(const ModelSpec& spec,
                                                    " is more than the model's context of ",
                                                    spec.max_context, " tokens"));
   }
-  ABSL_ASSIGN_OR_RETURN(ModelWeights weights, LoadWeights(spec, checkpoint, backend, shard));
+  ABSL_ASSIGN_OR_RETURN(ModelWeights weights, LoadWeights(spec, checkpoint, backend, shard,
+ /*bare_up=*/limits.max_adapters > 0));
   auto decoder = absl::WrapUnique(
       new Decoder(LocalSpec(spec, shard), backend, limits, shard, collective, std::move(weights)));
   ABSL_RETURN_IF_ERROR(decoder->AllocateActivations());
+  ABSL_RETURN_IF_ERROR(decoder->AllocateSlots()) << "lower --max-loras or --max-lora-rank";
   ABSL_RETURN_IF_ERROR(decoder->UploadRopeTable());
   return decoder;
 }
@@ -90,6 +92,33 @@ absl::Status Decoder::AllocateActivations() {
   return absl::OkStatus();
 }
 
+absl::Status Decoder::AllocateSlots() {
+  if (limits_.max_adapters == 0) return absl::OkStatus();
+  adapt_.max_rank = limits_.max_adapter_rank;
+  adapt_.slot_bytes = SlotBytes(spec_, backend_.activation_dtype(), adapt_.max_rank);
+  ABSL_ASSIGN_OR_RETURN(storage_.emplace_back(),
+                        backend_.Allocate(limits_.max_adapters * adapt_.slot_bytes));
+  adapt_.slots = slots_ = static_cast<std::byte*>(storage_.back().get());
+  // The warm-up runs on the first slot.
+  backend_.Zero(slots_, SlotHeaderBytes(spec_));
+
+  const int num_tiles = limits_.MaxAdapterTiles(limits_.max_num_tokens);
+  size_t scratch_bytes = 0;
+  for (const Projection projection : kProjections) {
+    const ProjectionShape shape = ShapeOf(spec_, projection);
+    scratch_bytes = std::max(
+        scratch_bytes, AdaptScratchBytes(num_tiles, shape.num_parts, adapt_.max_rank, shape.inputs));
+  }
+  ABSL_ASSIGN_OR_RETURN(storage_.emplace_back(), backend_.Allocate(scratch_bytes));
+  adapt_.scratch = static_cast<float*>(storage_.back().get());
+  return absl::OkStatus();
+}
+
+void Decoder::FillSlot(int slot, std::string_view image) {
+  CHECK(slot >= 0 && slot < limits_.max_adapters && image.size() <= adapt_.slot_bytes);
+  backend_.CopyToDevice(slots_ + slot * adapt_.slot_bytes, image.data(), image.size());
+}
+
 absl::Status Decoder::UploadRopeTable() {
   if (spec_.rope.inverse_frequencies.empty()) return absl::OkStatus();
   const size_t row_size = spec_.head_dim;
@@ -108,10 +137,12 @@ absl::Status Decoder::UploadRopeTable() {
 
 Matrix Decoder::Forward(const Batch& batch, const int32_t* token_table,
                         const int32_t* token_indices, const int32_t* logit_rows, int num_logit_rows,
-                        std::span<const KvCache> caches) {
+                        std::span<const KvCache> caches, AdapterTiles tiles) {
   CHECK_LE(batch.num_tokens, limits_.max_num_tokens);
   CHECK_LE(num_logit_rows, std::min(limits_.max_num_seqs, batch.num_tokens));
   CHECK_EQ(caches.size(), spec_.layers.size());
+  CHECK_LE(tiles.count, limits_.MaxAdapterTiles(batch.num_tokens));
+  adapt_.tiles = tiles;
 
   backend_.PlanAttention(batch);
   backend_.Embed({.out = residual_.Top(batch.num_tokens),
@@ -146,9 +177,9 @@ void Decoder::Attend(int layer, const Batch& batch, const KvCache& cache) {
 
   AddNormArgs norm = NormArgs(weights.attention_norm, batch.num_tokens);
   if (layer == 0) norm.delta = {};  // Nothing has been added to the embeddings yet.
-  norm.reader = weights.qkv.weight;
+  norm.reader = ReaderOf(weights.qkv);
   backend_.AddNorm(norm);
-  backend_.Linear(PreparedProjection(qkv, norm.out, weights.qkv));
+  Project(layer, Projection::kQkv, PreparedLinear(qkv, norm.out, weights.qkv));
   backend_.RopeStore({.qkv = qkv,
                       .batch = batch,
                       .cache = cache,
@@ -166,22 +197,46 @@ void Decoder::Attend(int layer, const Batch& batch, const KvCache& cache) {
                       .num_heads = spec_.num_heads,
                       .scale = spec_.layers[layer].attention_scale,
                       .sliding_window = spec_.layers[layer].sliding_window});
-  backend_.Linear(Projection(delta, attended, weights.attention_output));
+  Project(layer, Projection::kAttentionOutput, LinearOf(delta, attended, weights.attention_output));
 }
 
 void Decoder::FeedForward(int layer, int num_tokens) {
   const LayerWeights& weights = weights_.layers[layer];
   AddNormArgs norm = NormArgs(weights.feed_forward_norm, num_tokens);
-  norm.reader = weights.up.weight;
+  norm.reader = ReaderOf(weights.up);
   backend_.AddNorm(norm);
 
-  LinearArgs up = PreparedProjection(activated_.Top(num_tokens), norm.out, weights.up);
-  up.activation = spec_.activation;
-  up.gated = spec_.gated();
-  up.scratch = up_.data;
-  up.reader = weights.down.weight;
-  backend_.Linear(up);
-  backend_.Linear(PreparedProjection(delta_.Top(num_tokens), up.out, weights.down));
+  const Matrix activated = activated_.Top(num_tokens);
+  // Also in a step without adapters, so that a token's result does not depend on its batch.
+  if (limits_.max_adapters > 0) {
+    const Matrix up = up_.Top(num_tokens);
+    Project(layer, Projection::kUp, LinearOf(up, norm.out, weights.up));
+    backend_.Activate({.out = activated, .in = up, .activation = spec_.activation});
+  } else {
+    LinearArgs up = PreparedLinear(activated, norm.out, weights.up);
+    up.activation = spec_.activation;
+    up.gated = spec_.gated();
+    up.scratch = up_.data;
+    up.reader = weights.down.weight;
+    backend_.Linear(up);
+  }
+  Project(layer, Projection::kDown, PreparedLinear(delta_.Top(num_tokens), activated, weights.down));
+}
+
+// Adapters need the input as it is, and not only in the form that the weight's kernel wants.
+Weight Decoder::ReaderOf(const LinearWeights& linear) const {
+  return limits_.max_adapters > 0 ? Weight() : linear.weight;
+}
+
+void Decoder::Project(int layer, Projection projection, LinearArgs args) {
+  if (limits_.max_adapters > 0) args.in_is_prepared = false;
+  backend_.Linear(args);
+  if (adapt_.tiles.count == 0) return;
+  adapt_.out = args.out;
+  adapt_.in = args.in;
+  adapt_.part_cols = ShapeOf(spec_, projection).outputs;
+  adapt_.site = SiteIndex(layer, projection);
+  backend_.Adapt(adapt_);
 }
 
 void Decoder::ComputeLogits(const Matrix& logits, const Matrix& normed) {

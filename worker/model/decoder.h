@@ -3,10 +3,12 @@
 // Called by the thread that drives its back end, which must outlive it.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -17,6 +19,7 @@
 #include "kernels/ops.h"
 #include "kernels/tensor.h"
 #include "worker/checkpoint/checkpoint.h"
+#include "worker/model/adapter.h"
 #include "worker/model/model_spec.h"
 #include "worker/model/shard.h"
 #include "worker/model/weights.h"
@@ -28,6 +31,14 @@ struct DecoderLimits {
   int max_num_tokens = 0;
   int max_num_seqs = 0;   // Also the most rows of logits.
   int max_model_len = 0;  // At most the spec's max_context.
+  int max_adapters = 0;   // Slots on the device.
+  int max_adapter_rank = 0;  // A multiple of kAdapterRankStep.
+
+  // The most that a step of so many tokens has.
+  int MaxAdapterTiles(int num_tokens) const {
+    return max_adapters == 0 ? 0
+                             : std::min(num_tokens, max_adapters + num_tokens / kAdapterTileTokens);
+  }
 };
 
 class Decoder {
@@ -55,7 +66,11 @@ class Decoder {
   // are always at the same address, and last until the next step. The pointers are device memory,
   // and num_logit_rows may be 0. The ranks of a group run the same steps, and get the same logits.
   Matrix Forward(const Batch& batch, const int32_t* token_table, const int32_t* token_indices,
-                 const int32_t* logit_rows, int num_logit_rows, std::span<const KvCache> caches);
+                 const int32_t* logit_rows, int num_logit_rows, std::span<const KvCache> caches,
+                 AdapterTiles tiles = {});
+
+  // Enqueues the copy of this rank's image of an adapter.
+  void FillSlot(int slot, std::string_view image);
 
   // Device memory that the weights take.
   size_t weight_bytes() const { return weights_.size_bytes; }
@@ -65,12 +80,17 @@ class Decoder {
           Collective* collective, ModelWeights weights);
 
   absl::Status AllocateActivations();
+  absl::Status AllocateSlots();
   absl::Status UploadRopeTable();
 
   // The two halves of a layer. Each folds delta_ into residual_, and leaves this rank's term of its
   // result in delta_.
   void Attend(int layer, const Batch& batch, const KvCache& cache);
   void FeedForward(int layer, int num_tokens);
+  // A Linear, and what adapters add to it.
+  void Project(int layer, Projection projection, LinearArgs args);
+  // For the op that writes a projection's input.
+  Weight ReaderOf(const LinearWeights& linear) const;
   void ComputeLogits(const Matrix& logits, const Matrix& normed);
   void SumOverRanks(const Matrix& matrix);
   AddNormArgs NormArgs(const NormWeights& norm, int num_tokens) const;
@@ -96,6 +116,9 @@ class Decoder {
   Matrix logits_;
   Matrix own_logits_;
   Matrix gather_scratch_;
+  // What all Adapt ops of the present step have in common.
+  AdaptArgs adapt_;
+  std::byte* slots_ = nullptr;
 };
 
 }  // namespace baton

@@ -89,8 +89,8 @@ bool AreEqualTables(const WeightPart& a, const WeightPart& b) {
 class WeightLoader {
  public:
   WeightLoader(const ModelSpec& spec, const Checkpoint& checkpoint, const Shard& shard,
-               ModelWeights& weights)
-      : spec_(spec), checkpoint_(checkpoint), shard_(shard), weights_(weights) {}
+               bool bare_up, ModelWeights& weights)
+      : spec_(spec), checkpoint_(checkpoint), shard_(shard), bare_up_(bare_up), weights_(weights) {}
 
   absl::Status Plan() {
     const TensorNames& names = spec_.names;
@@ -197,7 +197,7 @@ class WeightLoader {
         PlanNorm(prefix + names.feed_forward_norm, hidden.size, layer.feed_forward_norm));
     ABSL_RETURN_IF_ERROR(
         PlanLinear(Stack(prefix, names.up, std::vector(names.up.size(), inner)), hidden,
-                   {.bias = spec_.feed_forward_bias, .gated = spec_.gated()}, layer.up));
+                   {.bias = spec_.feed_forward_bias, .gated = spec_.gated() && !bare_up_}, layer.up));
     return PlanLinear({MakeModule(prefix + names.down, hidden)}, inner,
                       {.bias = spec_.feed_forward_bias && shard_.rank == 0}, layer.down);
   }
@@ -261,6 +261,7 @@ class WeightLoader {
   const ModelSpec& spec_;
   const Checkpoint& checkpoint_;
   const Shard& shard_;
+  const bool bare_up_;
   ModelWeights& weights_;
 
   std::vector<std::pair<Weight*, WeightSource>> matrices_;
@@ -273,9 +274,9 @@ class WeightLoader {
 }  // namespace
 
 absl::StatusOr<ModelWeights> LoadWeights(const ModelSpec& spec, const Checkpoint& checkpoint,
-                                         Backend& backend, const Shard& shard) {
+                                         Backend& backend, const Shard& shard, bool bare_up) {
   ModelWeights weights;
-  WeightLoader loader(spec, checkpoint, shard, weights);
+  WeightLoader loader(spec, checkpoint, shard, bare_up, weights);
   ABSL_RETURN_IF_ERROR(loader.Plan());
   ABSL_RETURN_IF_ERROR(loader.Upload(backend));
   return weights;
@@ -284,7 +285,7 @@ absl::StatusOr<ModelWeights> LoadWeights(const ModelSpec& spec, const Checkpoint
 absl::StatusOr<size_t> ForecastWeightBytes(const ModelSpec& spec, const Checkpoint& checkpoint,
                                            const Shard& shard, std::optional<DType> plain_dtype) {
   ModelWeights unused;
-  WeightLoader loader(spec, checkpoint, shard, unused);
+  WeightLoader loader(spec, checkpoint, shard, /*bare_up=*/false, unused);
   ABSL_RETURN_IF_ERROR(loader.Plan());
   return loader.PlannedBytes(plain_dtype);
 }

@@ -50,9 +50,11 @@ struct ModelWeights {
 };
 
 // Finds every tensor and checks its shape, and only then allocates. Reads only the shard's part of
-// each matrix. `spec` is the whole model's.
+// each matrix. `spec` is the whole model's. With `bare_up`, the feed-forward's first matrix is
+// loaded as one that is not gated.
 absl::StatusOr<ModelWeights> LoadWeights(const ModelSpec& spec, const Checkpoint& checkpoint,
-                                         Backend& backend, const Shard& shard);
+                                         Backend& backend, const Shard& shard,
+                                         bool bare_up = false);
 
 // About the memory that LoadWeights would take, after the same checks. Plain matrices count as
 // `plain_dtype`, or without it as they are stored.

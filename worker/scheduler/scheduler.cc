@@ -37,7 +37,8 @@ Scheduler::Scheduler(const SchedulerConfig& config)
     : config_(config),
       cache_(config.num_blocks, config.num_host_blocks,
              /*record_changes=*/config.enable_prefix_caching),
-      free_rows_(config.max_num_seqs) {
+      free_rows_(config.max_num_seqs),
+      adapter_slots_(config.num_adapter_slots) {
   std::iota(free_rows_.rbegin(), free_rows_.rend(), 0);
   counters_.accepted_by_position.resize(config.speculation.max_draft_tokens);
 }
@@ -88,6 +89,7 @@ const StepPlan* Scheduler::Plan() {
     std::ranges::stable_partition(plan.entries, is_single);
   }
   plan.copies = cache_.CloseStep();
+  plan.slot_fills = adapter_slots_.TakeFills();
   counters_.blocks_spilled += std::ssize(plan.copies.spills);
   counters_.blocks_restored += std::ssize(plan.copies.restores);
   return &in_flight_.emplace_back(std::move(plan));
@@ -169,7 +171,9 @@ bool Scheduler::Grow(Sequence& sequence) {
 // Gives the first waiting sequence a row and the blocks for all its tokens, so that a prompt once
 // begun never has to wait for memory.
 bool Scheduler::Admit(Sequence& sequence) {
+  if (sequence.adapter != nullptr && !adapter_slots_.CanAcquire(*sequence.adapter)) return false;
   if (sequence.num_steps_in_flight > 0 || !MakeRoom(sequence)) return false;
+  if (sequence.adapter != nullptr) sequence.adapter_slot = adapter_slots_.Acquire(sequence.adapter);
   const std::span<const BlockHash> hashes = ReusableHashes(sequence);
   const int num_hits = cache_.Match(hashes, kAnyCost).num_blocks;
   std::vector<BlockId>& table = sequence.block_table = cache_.Acquire(hashes.first(num_hits));
@@ -351,6 +355,9 @@ void Scheduler::Vacate(Sequence& sequence) {
   sequence.num_planned_tokens = 0;
   sequence.num_published_blocks = 0;
   free_rows_.push_back(std::exchange(sequence.row, kNoRow));
+  if (sequence.adapter != nullptr) {
+    adapter_slots_.Release(std::exchange(sequence.adapter_slot, kNoSlot));
+  }
 }
 
 std::vector<BlockHash> Scheduler::CacheSnapshot() const {

@@ -31,6 +31,8 @@ struct SchedulerConfig {
   bool enable_prefix_caching = true;
   int num_host_blocks = 0;
   SpeculationConfig speculation;
+  // A sequence whose adapter can get none waits, and so do those behind it.
+  int num_adapter_slots = 0;
 };
 
 // Totals since the start.
@@ -120,6 +122,7 @@ class Scheduler {
   int64_t num_prefill_tokens() const { return num_prefill_tokens_; }
   int num_steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
   StepNumber num_committed_steps() const { return counters_.steps; }
+  const AdapterSlots& adapter_slots() const { return adapter_slots_; }
   const SchedulerCounters& counters() const { return counters_; }
 
  private:
@@ -154,6 +157,7 @@ class Scheduler {
   const SchedulerConfig config_;
   BlockCache cache_;
   std::vector<int> free_rows_;
+  AdapterSlots adapter_slots_;
   SequenceId next_id_ = 0;
   Queue running_;
   Queue waiting_;

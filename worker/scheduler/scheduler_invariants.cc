@@ -22,6 +22,7 @@ void Scheduler::CheckInvariants() const {
 
   std::vector<int> ref_counts(cache_.num_blocks());
   std::vector<int> rows = free_rows_;
+  std::vector<int> slots;
   int64_t num_draining_blocks = 0;
   size_t num_heirs = 0;
   for (const Queue* queue : {&running_, &waiting_, &ended_}) {
@@ -35,6 +36,7 @@ void Scheduler::CheckInvariants() const {
       CHECK(queue == &waiting_ || sequence.inherited_blocks.empty());
       CHECK_EQ(sequence.row != kNoRow, queue == &running_ || in_flight);
       if (sequence.row != kNoRow) rows.push_back(sequence.row);
+      if (sequence.adapter_slot != kNoSlot) slots.push_back(sequence.adapter_slot);
       for (const BlockId block : sequence.block_table) ++ref_counts[block];
       for (const BlockId block : sequence.inherited_blocks) ++ref_counts[block];
       if (queue != &running_) num_draining_blocks += std::ssize(sequence.block_table);
@@ -48,6 +50,7 @@ void Scheduler::CheckInvariants() const {
   }
   CHECK(num_steps.empty()) << "a step in flight has outlived one of its sequences";
   cache_.CheckInvariants(ref_counts);
+  adapter_slots_.CheckInvariants(slots);
   CHECK_EQ(ranks_.size(), running_.size() + waiting_.size());
   CHECK_EQ(num_heirs, heirs_.size());
   CHECK_EQ(num_draining_blocks, num_draining_blocks_);
@@ -69,6 +72,7 @@ void Scheduler::CheckSequence(const Sequence& sequence) const {
   CHECK_LE(sequence.num_published_blocks * kBlockSize, sequence.num_planned_tokens);
   CHECK_GE(sequence.num_prefill_tokens, 0);
   CHECK_EQ(sequence.row == kNoRow, sequence.block_table.empty());
+  CHECK_EQ(sequence.adapter_slot != kNoSlot, sequence.row != kNoRow && sequence.adapter != nullptr);
   CHECK_EQ(heirs_.contains(sequence.rank()), !sequence.inherited_blocks.empty());
 }
 

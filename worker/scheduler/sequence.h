@@ -10,6 +10,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "kernels/ops.h"
 #include "proto/block_hash.h"
+#include "worker/scheduler/adapter_slots.h"
 #include "worker/scheduler/block_cache.h"
 #include "worker/scheduler/speculation.h"
 
@@ -62,6 +63,7 @@ struct SequenceRequest {
   SampleParams sampling;
   std::vector<LogitBias> biases;
   std::shared_ptr<SequenceChain> chain;  // Optional.
+  std::shared_ptr<const Adapter> adapter;  // Optional.
 };
 
 inline constexpr int kNoRow = -1;
@@ -87,6 +89,7 @@ struct Sequence : SequenceRequest {
 
   // The rest is set at admission, and given up on preemption or at the end.
   int row = kNoRow;  // In the device's token table.
+  int adapter_slot = kNoSlot;
   std::vector<BlockId> block_table;
   // Tokens whose KV is stored, or will be once the steps in flight have run. Drafted ones
   // count only when they have been accepted.
@@ -131,6 +134,7 @@ struct StepPlan {
   int num_prefill_tokens = 0;
   int num_samples = 0;
   std::vector<int32_t> drafted;
+  std::vector<SlotFill> slot_fills;
 
   std::span<const int32_t> DraftOf(const StepEntry& entry) const {
     return std::span(drafted).subspan(entry.first_drafted, entry.num_drafted);

@@ -4,8 +4,8 @@
 // start at once; the successor fetches what no kernel writes (weights), and only then waits. So
 // launch latency disappears, and memory stays busy while a small kernel runs.
 //
-// The rule: before WaitForEarlierKernels a kernel reads only weights and writes nothing, and every
-// block calls it before it exits, which makes the wait transitive.
+// The rule: before WaitForEarlierKernels a kernel reads only what no kernel writes, and writes
+// nothing, and every block calls it before it exits, which makes the wait transitive.
 #pragma once
 
 namespace baton::cuda {

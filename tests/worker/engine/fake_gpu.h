@@ -115,6 +115,8 @@ class FakeGpu final : public Backend {
   void PlanAttention(const Batch& batch) override { Defer(&Backend::PlanAttention, batch); }
   void Attention(const AttentionArgs& args) override { Defer(&Backend::Attention, args); }
   void Sample(const SampleArgs& args) override { Defer(&Backend::Sample, args); }
+  void Adapt(const AdaptArgs& args) override { Defer(&Backend::Adapt, args); }
+  void Activate(const ActivateArgs& args) override { Defer(&Backend::Activate, args); }
 
  private:
   using Ops = std::deque<std::function<void()>>;

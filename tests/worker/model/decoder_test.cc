@@ -73,6 +73,8 @@ class RecordingBackend final : public Backend {
   void PlanAttention(const Batch&) override { calls += "PlanAttention "; }
   void Attention(const AttentionArgs&) override { calls += "Attention "; }
   void Sample(const SampleArgs&) override { calls += "Sample "; }
+  void Adapt(const AdaptArgs&) override { calls += "Adapt "; }
+  void Activate(const ActivateArgs&) override { calls += "Activate "; }
 
   std::string calls;
   size_t matrix_bytes = 0;
