@@ -1,5 +1,5 @@
-// The ops that LoRA adapters need, and how adapters lie in device memory. As in ops.h, every pointer
-// is device memory.
+// The ops that LoRA adapters need, and how adapters lie in device memory. As in ops.h, every
+// pointer is device memory.
 #pragma once
 
 #include <array>
@@ -30,7 +30,7 @@ struct AdapterSite {
 
 // Tokens of a step that share an adapter, so that its matrices are read once for them all.
 struct AdapterTile {
-  int32_t slot = -1;  // -1 pads a graph's tiles.
+  int32_t slot = -1;                                    // -1 pads a graph's tiles.
   std::array<int32_t, kAdapterTileTokens> tokens = {};  // Rows of the batch, and then -1.
 };
 
@@ -59,8 +59,8 @@ constexpr size_t AdaptScratchBytes(int num_tiles, int num_parts, int max_rank, i
          kAdapterTileTokens;
 }
 
-// The activation of LinearArgs by itself, for when an adapter must come between. It is gated if `in`
-// has twice the columns of `out`.
+// The activation of LinearArgs by itself, for when an adapter must come between. It is gated if
+// `in` has twice the columns of `out`.
 struct ActivateArgs {
   Matrix out;
   Matrix in;

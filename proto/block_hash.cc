@@ -7,8 +7,8 @@
 #include <cstddef>
 #include <memory>
 
-#include "absl/strings/escaping.h"
 #include "absl/log/check.h"
+#include "absl/strings/escaping.h"
 
 namespace baton {
 namespace {

@@ -86,7 +86,8 @@ absl::Status ResolveTools(const v1::ChatRequest& request, const ReplySyntax& syn
 void AddSpecialTokens(const Tokenizer& tokenizer, std::initializer_list<std::string_view> markers,
                       std::vector<int32_t>& ids) {
   for (const std::string_view marker : markers) {
-    for (const TokenOccurrence& token : tokenizer.FindSpecialTokens(marker)) ids.push_back(token.id);
+    for (const TokenOccurrence& token : tokenizer.FindSpecialTokens(marker))
+      ids.push_back(token.id);
   }
 }
 

@@ -110,7 +110,8 @@ void Coordinator::Start(Arrival arrival, std::shared_ptr<const ServedModel> mode
         {{ids.begin(), ids.end()}, std::string(model->tokenizer().TokenBytes(ids[0]))});
   }
   const std::string& adapter = prepared->adapter_name;
-  arrival.buffer->Open(std::move(prepared->id), adapter.empty() ? name : adapter, std::move(prompts));
+  arrival.buffer->Open(std::move(prepared->id), adapter.empty() ? name : adapter,
+                       std::move(prompts));
   requests_[id].active = std::make_unique<ActiveRequest>(
       std::move(arrival), model, std::move(prepared->prompts), std::move(prepared->reply));
   EnqueueDueJob(id, now);

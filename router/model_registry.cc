@@ -88,7 +88,8 @@ v1::ListModelsResponse ModelRegistry::List() const {
     model.set_vocab_size(entry.model->card().vocab_size());
   };
   for (const auto& [name, entry] : entries_) add(name, entry, "");
-  for (const auto& [name, adapter] : adapters_) add(name, entries_.at(adapter.model), adapter.model);
+  for (const auto& [name, adapter] : adapters_)
+    add(name, entries_.at(adapter.model), adapter.model);
   return response;
 }
 

@@ -112,8 +112,8 @@ std::string WriteThought(Reasoning reasoning, RuleSet& rules) {
 
 absl::Status CheckEnding(const v1::SamplingParams& sampling, const ServedModel& model) {
   const auto refuse = [](std::string_view cause) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(cause, " cannot be used with structured output, or with forced or strict tools"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        cause, " cannot be used with structured output, or with forced or strict tools"));
   };
   if (sampling.ignore_eos()) return refuse("ignore_eos");
   if (sampling.use_beam_search()) return refuse("use_beam_search");

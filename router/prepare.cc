@@ -134,7 +134,8 @@ class Assembler {
     for (PreparedPrompt& prompt : prompts_) {
       v1::Submit& submit = prompt.job.submit;
       submit.set_adapter_digest(adapter.digest);
-      prompt.job.hashed_prompt = HashedPrompt(submit.token_ids(), submit.cache_salt(), adapter.digest);
+      prompt.job.hashed_prompt =
+          HashedPrompt(submit.token_ids(), submit.cache_salt(), adapter.digest);
     }
     return {NewCompletionId(id_prefix), std::move(prompts_), std::move(reply_), adapter.name};
   }
@@ -186,7 +187,8 @@ class Assembler {
     if (count <= limit) return absl::OkStatus();
     return absl::InvalidArgumentError(absl::StrCat(
         "the number of prompts times ", CountField(), " must be at most ", limit,
-        limit < kMaxSequences ? " with such a large grammar or such long lists of tokens" : "", ", not ", count));
+        limit < kMaxSequences ? " with such a large grammar or such long lists of tokens" : "",
+        ", not ", count));
   }
 
   absl::Status CheckTotals() const {

@@ -64,7 +64,9 @@ class Preparer {
  public:
   // `model` must outlive this. For `escape_special_tokens`, see RouterOptions.
   Preparer(const ServedModel& model, bool escape_special_tokens, ChosenAdapter adapter = {})
-      : model_(model), escape_special_tokens_(escape_special_tokens), adapter_(std::move(adapter)) {}
+      : model_(model),
+        escape_special_tokens_(escape_special_tokens),
+        adapter_(std::move(adapter)) {}
 
   absl::StatusOr<PreparedRequest> Prepare(const v1::GenerateRequest& request,
                                           Delivery delivery) const;

@@ -267,12 +267,13 @@ class Router::Impl {
     std::vector<HashScheme> schemes = coordinator_.dispatcher().HashSchemes((*found)->name());
     ChosenAdapter adapter = {.digest = registry_.FindAdapterDigest(request.model())};
     if (!adapter.digest.empty()) adapter.name = request.model();
-    text_pool_.Post([this, arrival = std::move(arrival), model = *std::move(found), adapter = std::move(adapter),
-                     request = std::move(request), schemes = std::move(schemes)]() mutable {
+    text_pool_.Post([this, arrival = std::move(arrival), model = *std::move(found),
+                     adapter = std::move(adapter), request = std::move(request),
+                     schemes = std::move(schemes)]() mutable {
       absl::StatusOr<PreparedRequest> prepared = absl::CancelledError();
       if (!arrival.buffer->cancelled()) {
-        prepared =
-            Preparer(*model, options_.escape_special_tokens, std::move(adapter)).Prepare(request, arrival.delivery);
+        prepared = Preparer(*model, options_.escape_special_tokens, std::move(adapter))
+                       .Prepare(request, arrival.delivery);
       }
       if (prepared.ok()) {
         for (PreparedPrompt& prompt : prepared->prompts) {
@@ -322,8 +323,8 @@ class Router::Impl {
     }
     attachment.model = name;
     models_.try_emplace(name, false);
-    coordinator_.AddWorker(id, attachment.address, hello, *registry_.Find(name),
-                           attachment.channel, Now());
+    coordinator_.AddWorker(id, attachment.address, hello, *registry_.Find(name), attachment.channel,
+                           Now());
     adapters_.AddWorker(id, attachment.address, hello, attachment.channel);
     for (const v1::Report& report : std::exchange(attachment.early_reports, {})) {
       ApplyReport(id, report);

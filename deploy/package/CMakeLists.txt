@@ -24,6 +24,10 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/proto/baton DESTINATION share/baton/prot
   COMPONENT runtime FILES_MATCHING PATTERN *.proto)
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION share/baton/licenses/baton
   COMPONENT runtime)
+# picojson, which XGrammar includes, has its licence at the top of its one file.
+install(FILES ${BATON_XGRAMMAR_DIR}/LICENSE ${BATON_XGRAMMAR_DIR}/NOTICE
+  ${BATON_XGRAMMAR_DIR}/3rdparty/picojson/picojson.h
+  DESTINATION share/baton/licenses/xgrammar COMPONENT runtime)
 
 if(BATON_CUDA)
   baton_install(baton_cuda lib cuda)

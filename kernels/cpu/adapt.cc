@@ -75,7 +75,8 @@ class TileWork {
   TileWork(const AdaptArgs& args, int num_parts, int index)
       : args_(args), tile_(args.tiles.tiles[index]) {
     if (tile_.slot < 0) return;
-    const std::byte* slot = static_cast<const std::byte*>(args.slots) + tile_.slot * args.slot_bytes;
+    const std::byte* slot =
+        static_cast<const std::byte*>(args.slots) + tile_.slot * args.slot_bytes;
     const AdapterSite& site = reinterpret_cast<const AdapterSite*>(slot)[args.site];
     a_ = reinterpret_cast<const float*>(slot + site.a_offset);
     b_ = reinterpret_cast<const float*>(slot + site.b_offset);

@@ -213,7 +213,8 @@ void LaunchAdapt(const Stream& stream, const AdaptArgs& args) {
                          CeilDiv(args.in.cols, kBlockCols), args.tiles.count);
   WithElementType(args.out.dtype, [&]<typename T>(T) {
     Launch(stream, ShrinkKernel<T>, {shrink_grid, kThreads}, args, num_parts);
-    Launch(stream, ExpandKernel<T>, {dim3(num_blocks, args.tiles.count), kThreads}, args, num_parts);
+    Launch(stream, ExpandKernel<T>, {dim3(num_blocks, args.tiles.count), kThreads}, args,
+           num_parts);
   });
 }
 

@@ -294,7 +294,8 @@ void Dispatcher::Enqueue(RequestId id, std::string_view model, Job job, TimePoin
   Release(model);
   Pool& pool = impl_->PoolOf(model);
   if (job.hashed_prompt.num_tokens() == 0) {
-    job.hashed_prompt = HashedPrompt(job.submit.token_ids(), job.submit.cache_salt(), job.submit.adapter_digest());
+    job.hashed_prompt =
+        HashedPrompt(job.submit.token_ids(), job.submit.cache_salt(), job.submit.adapter_digest());
   }
   CHECK_EQ(job.hashed_prompt.num_tokens(), job.submit.token_ids_size());
   pool.queue.Push(id, job.submit.priority(), job.caller);

@@ -64,7 +64,8 @@ double CacheAwareCost(const WorkerView& worker, int num_tokens, double num_seque
   const auto queued = static_cast<double>(std::max<int64_t>(0, worker.prefill_tokens));
   const double prefill = (missing + (kQueuedTokenCost * queued)) / num_tokens;
   const double kv = std::max(0.0, KvShare(worker, missing) - kFreeKvShare) / (1 - kFreeKvShare);
-  return prefill + (kSequenceCost * num_sequences) + kv + (worker.must_fill_slot ? kSlotFillCost : 0);
+  return prefill + (kSequenceCost * num_sequences) + kv +
+         (worker.must_fill_slot ? kSlotFillCost : 0);
 }
 
 // What each worker costs under `policy`, among either the decode workers or the others.

@@ -28,8 +28,11 @@ HashScheme HashScheme::Of(const v1::Hello& hello) {
           .block_size = hello.block_size()};
 }
 
-HashedPrompt::HashedPrompt(std::span<const int32_t> token_ids, std::string cache_salt, std::string adapter_digest)
-    : token_ids_(token_ids.begin(), token_ids.end()), cache_salt_(std::move(cache_salt)), adapter_digest_(std::move(adapter_digest)) {}
+HashedPrompt::HashedPrompt(std::span<const int32_t> token_ids, std::string cache_salt,
+                           std::string adapter_digest)
+    : token_ids_(token_ids.begin(), token_ids.end()),
+      cache_salt_(std::move(cache_salt)),
+      adapter_digest_(std::move(adapter_digest)) {}
 
 std::span<const BlockHash> HashedPrompt::Hashes(const HashScheme& scheme) {
   if (scheme.block_size <= 0) return {};
@@ -37,7 +40,8 @@ std::span<const BlockHash> HashedPrompt::Hashes(const HashScheme& scheme) {
   std::vector<BlockHash>& hashes = hashes_[scheme];
   while (hashes.size() < token_ids_.size() / block_size) {
     const BlockHash parent =
-        hashes.empty() ? RootHash(scheme.model, scheme.dtype, cache_salt_, adapter_digest_) : hashes.back();
+        hashes.empty() ? RootHash(scheme.model, scheme.dtype, cache_salt_, adapter_digest_)
+                       : hashes.back();
     hashes.push_back(
         ChainHash(parent, std::span(token_ids_).subspan(hashes.size() * block_size, block_size)));
   }

@@ -1,4 +1,4 @@
-// The grammar of JSON texts that fit a schema. Every text that it allows is valid; 
+// The grammar of JSON texts that fit a schema. Every text that it allows is valid;
 // docs/structured-output.md lists the valid ones that it leaves out. Pure.
 #pragma once
 

@@ -37,14 +37,15 @@ constexpr std::pair<std::string_view, std::string_view> kUnsupported[] = {
 };
 
 constexpr std::pair<std::string_view, JsonTypes> kTypes[] = {
-    {"null", kNullType},     {"boolean", kBooleanType}, {"integer", kIntegerType},
+    {"null", kNullType},      {"boolean", kBooleanType}, {"integer", kIntegerType},
     {"number", kNumberTypes}, {"string", kStringType},   {"array", kArrayType},
     {"object", kObjectType},
 };
 
 // Unlike Json's own comparison, it ignores the order of keys.
 bool AreEqual(const Json& a, const Json& b) {
-  if (a.is_array() && b.is_array()) return std::equal(a.begin(), a.end(), b.begin(), b.end(), AreEqual);
+  if (a.is_array() && b.is_array())
+    return std::equal(a.begin(), a.end(), b.begin(), b.end(), AreEqual);
   if (!a.is_object() || !b.is_object()) return a == b;
   if (a.size() != b.size()) return false;
   for (const auto& [key, value] : a.items()) {
@@ -60,7 +61,8 @@ class KeywordReader {
   absl::Status Run() {
     for (const auto& [keyword, neutral] : kUnsupported) {
       const Json* value = Find(keyword);
-      if (value != nullptr && DumpJson(*value) != neutral) return Error(keyword, "is not supported");
+      if (value != nullptr && DumpJson(*value) != neutral)
+        return Error(keyword, "is not supported");
     }
     ABSL_RETURN_IF_ERROR(ReadType());
     ABSL_RETURN_IF_ERROR(ReadValues());
@@ -90,7 +92,8 @@ class KeywordReader {
     if (value == nullptr) return absl::OkStatus();
     JsonTypes types = 0;
     for (const Json& name : value->is_array() ? *value : Json::array({*value})) {
-      const auto* found = std::ranges::find_if(kTypes, [&](auto type) { return name == type.first; });
+      const auto* found =
+          std::ranges::find_if(kTypes, [&](auto type) { return name == type.first; });
       if (found == std::end(kTypes)) return Error("type", "has a value that is no JSON type");
       types |= found->second;
     }

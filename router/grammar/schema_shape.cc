@@ -45,7 +45,8 @@ std::string DecodePercents(std::string_view text) {
   std::string decoded;
   for (size_t i = 0; i < text.size(); ++i) {
     uint32_t byte = 0;
-    if (text[i] == '%' && i + 2 < text.size() && absl::SimpleHexAtoi(text.substr(i + 1, 2), &byte)) {
+    if (text[i] == '%' && i + 2 < text.size() &&
+        absl::SimpleHexAtoi(text.substr(i + 1, 2), &byte)) {
       decoded += static_cast<char>(byte);
       i += 2;
     } else {
@@ -234,7 +235,9 @@ absl::StatusOr<bool> SchemaReader::AreDisjoint(const Shapes& a, const Shapes& b,
 
 absl::StatusOr<bool> SchemaReader::AreDisjoint(const Shape& a, const Shape& b, int levels,
                                                int depth) {
-  const auto count = [](const Shape& shape) { return shape.values ? std::ssize(*shape.values) : 0; };
+  const auto count = [](const Shape& shape) {
+    return shape.values ? std::ssize(*shape.values) : 0;
+  };
   ABSL_RETURN_IF_ERROR(Spend((1 + count(a)) * (1 + count(b))));
   const JsonTypes shared = a.types & b.types;
   if (shared == 0 || ListsOthers(a, b) || ListsOthers(b, a)) return true;

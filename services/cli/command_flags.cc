@@ -133,7 +133,8 @@ void AddEngineFlags(FlagSet& flags, EngineOptions& options) {
             R"(or a draft "model" in place of the method. Default: off)");
   flags
       .Add("--lora-modules", options.lora_modules,
-           "LoRA adapters, which requests name as their model", TextThat(
+           "LoRA adapters, which requests name as their model",
+           TextThat(
                "NAME=FOLDER", [](const std::string& text) { return absl::StrContains(text, '='); },
                "NAME=FOLDER"))
       .kind = Flag::Kind::kPairs;

@@ -70,8 +70,8 @@ constexpr std::pair<std::string_view, std::string_view> kRenamedFields[] = {
 
 // Front ends send these with every request, as false or empty.
 constexpr std::string_view kUnsupportedFields[] = {"banned_tokens", "frmtadsnsp",  "frmtrmblln",
-                                                   "frmtrmspch",    "frmttriminc",
-                                                   "images",        "logprobs",    "soft_prompt"};
+                                                   "frmtrmspch",    "frmttriminc", "images",
+                                                   "logprobs",      "soft_prompt"};
 
 // The numbers of `sampler_order`.
 enum KoboldStage : int32_t { kTopK, kTopA, kTopP, kTailFree, kTypical, kTemperature, kRepPen };

@@ -77,14 +77,15 @@ absl::Status ReadStructuredOutput(const JsonField& body, v1::SamplingParams& sam
   for (const std::string_view kind : {"json", "regex", "choice", "grammar"}) {
     ABSL_RETURN_IF_ERROR(reader.Read(kind, body[absl::StrCat("guided_", kind)]));
   }
-  return body["structured_outputs"].ForEachMember([&](std::string_view key, const JsonField& field) {
-    if (key == "json" || key == "json_object" || key == "regex" || key == "choice" ||
-        key == "grammar") {
-      return reader.Read(key, field);
-    }
-    const bool is_off = !field.is_set() || field.value() == false;
-    return is_off ? absl::OkStatus() : field.Error("is not supported");
-  });
+  return body["structured_outputs"].ForEachMember(
+      [&](std::string_view key, const JsonField& field) {
+        if (key == "json" || key == "json_object" || key == "regex" || key == "choice" ||
+            key == "grammar") {
+          return reader.Read(key, field);
+        }
+        const bool is_off = !field.is_set() || field.value() == false;
+        return is_off ? absl::OkStatus() : field.Error("is not supported");
+      });
 }
 
 absl::Status ReadToolChoice(const JsonField& body, v1::ChatRequest& request) {

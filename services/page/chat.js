@@ -36,23 +36,47 @@ function requestFor(question) {
   };
 }
 
+// Shows new text in batches. Laying out a long answer for each token would freeze the page.
+function textWriter(message) {
+  const reasoning = message.querySelector(".reasoning");
+  let thought = "";
+  let answer = "";
+  let timer = null;
+  let pause = 0;
+  function flush() {
+    const started = performance.now();
+    clearTimeout(timer);
+    keepAtEnd(() => {
+      reasoning.hidden &&= !thought;
+      reasoning.querySelector("div").append(thought);
+      message.querySelector(".content").append(answer);
+    });
+    [thought, answer, timer] = ["", "", null];
+    pause = 16 + 4 * (performance.now() - started);
+  }
+  function add(delta) {
+    thought += delta?.reasoning_content ?? "";
+    answer += delta?.content ?? "";
+    timer ??= setTimeout(flush, pause);
+  }
+  return { add, flush };
+}
+
 // Streams the answer into `message`, and returns its footnote.
 async function receive(request, message, signal) {
-  const reasoning = message.querySelector(".reasoning");
+  const writer = textWriter(message);
   const started = performance.now();
   let usage = null;
   let wasCut = false;
-  for await (const chunk of streamChat(request, keyIn("api-key"), signal)) {
-    usage = chunk.usage ?? usage;
-    const { delta, finish_reason: reason } = chunk.choices[0] ?? {};
-    wasCut ||= reason === "length";
-    keepAtEnd(() => {
-      if (delta?.reasoning_content) {
-        reasoning.hidden = false;
-        reasoning.querySelector("div").append(delta.reasoning_content);
-      }
-      if (delta?.content) message.querySelector(".content").append(delta.content);
-    });
+  try {
+    for await (const chunk of streamChat(request, keyIn("api-key"), signal)) {
+      usage = chunk.usage ?? usage;
+      const { delta, finish_reason: reason } = chunk.choices[0] ?? {};
+      wasCut ||= reason === "length";
+      writer.add(delta);
+    }
+  } finally {
+    writer.flush();
   }
   const seconds = ((performance.now() - started) / 1000).toFixed(1);
   const ending = wasCut ? ", cut at the length limit" : "";

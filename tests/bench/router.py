@@ -1,7 +1,7 @@
 """The router's own cost: CPU time per streamed token, and the speed of its tokenizer.
 
 Every figure is CPU time of the whole router process, in user and kernel mode, so a busy host
-changes it little. Run it alone with `python -m tests.bench.router`.
+changes it little.
 """
 
 import contextlib
@@ -195,7 +195,3 @@ def run() -> None:
             measure_tokenizer(router, tokenizer, text)
         else:
             print("the tokenizer is not measured, since BATON_TEST_DATA is unset")
-
-
-if __name__ == "__main__":
-    run()

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from tests.bench import cluster, speculation
+from tests.bench import cluster, features, router, speculation
 from tests.bench.shapes import CPU_SHAPE, GPU_SHAPE
 from tests.support.server import CHAT_MODEL, REPOSITORY, Server, baton_binary, find_model, serve
 from tests.support.streams import EVERY_SAMPLER, random_tokens, running
@@ -103,8 +103,8 @@ def query_gpu(field: str) -> float:
 
 def idle_core_fraction(server: Server, seconds: float = 5) -> float:
     """Of the busiest of the server's processes."""
-    router = psutil.Process(server.process.pid)
-    processes = [router, *router.children()]
+    parent = psutil.Process(server.process.pid)
+    processes = [parent, *parent.children()]
     for process in processes:
         process.cpu_percent()
     time.sleep(seconds)
@@ -242,10 +242,11 @@ def main() -> None:
         "quantized",
         "fp8",
         "samplers",
+        "features",
         "deterministic",
         "handoff",
     ]
-    anywhere = ["placement", "routing", "cpu", "speculation"]
+    anywhere = ["placement", "routing", "router", "cpu", "speculation"]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument(
         "sections",
@@ -276,6 +277,8 @@ def main() -> None:
         run_fp8()
     if "samplers" in sections:
         run_samplers()
+    if "features" in sections:
+        features.run(GPU_SHAPE, find_model(CHAT_MODEL), *GPU_FLAGS)
     if "deterministic" in sections:
         run_deterministic(arguments.checkpoints)
     if "placement" in sections:
@@ -283,6 +286,8 @@ def main() -> None:
     if "routing" in sections:
         for workload in cluster.GPU_CONVERSATIONS if has_gpu else [cluster.CPU_CONVERSATIONS]:
             cluster.run_routing(workload)
+    if "router" in sections:
+        router.run()
     if "cpu" in sections:
         run_cpu(arguments.checkpoints)
     if "speculation" in sections:

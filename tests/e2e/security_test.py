@@ -45,7 +45,11 @@ WRONG_HEADERS = [
 PAGE_FILES = ("api.js", "chat.js", "cluster.js", "dom.js", "icon.svg", "main.js", "style.css")
 OPEN_PATHS = ("/health", "/ready", "/metrics", "/", *(f"/page/{name}" for name in PAGE_FILES))
 OPEN_ROUTES = {("GET", path) for path in OPEN_PATHS}
-ADMIN_ROUTES = {("GET", "/admin/status")}
+ADMIN_ROUTES = {
+    ("GET", "/admin/status"),
+    ("POST", "/v1/load_lora_adapter"),
+    ("POST", "/v1/unload_lora_adapter"),
+}
 REFUSALS = {grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED}
 REQUEST = {"prompt": "Hello", "max_tokens": 4, "ignore_eos": True}
 TEMPLATE = ("--chat-template", "{{ messages[0].content }}")
@@ -109,6 +113,15 @@ def test_status_over_http_needs_the_admin_key(guarded: Guarded) -> None:
             [worker] = http.get(path, headers=bearer(ADMIN_KEY)).json()["workers"]
             assert worker["model"] == guarded.server.model
         assert http.get("/page/%2e%2e/admin/status").status_code == 404
+
+
+def test_adapters_change_only_with_the_admin_key(guarded: Guarded) -> None:
+    with http_client(guarded.server, guarded.authority) as http:
+        for path in ("/v1/load_lora_adapter", "/v1/%75nload_lora_adapter?a"):
+            statuses = [
+                http.post(path, headers=bearer(k)).status_code for k in ("a", KEY, ADMIN_KEY)
+            ]
+            assert statuses == [401, 403, 400]
 
 
 def test_other_spellings_of_a_route_need_the_key(guarded: Guarded) -> None:

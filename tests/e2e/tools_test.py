@@ -196,11 +196,11 @@ def test_every_other_template_is_refused_by_name_unless_calls_are_off(stage: Sta
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"tool_choice": {"type": "function", "function": {"name": "time"}}}, "tool_choice"),
+        ({"tool_choice": "required", "tools": []}, "there are no tools"),
+        ({"tool_choice": {"type": "function", "function": {"name": "date"}}}, "which is no tool"),
         ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0].type"),
         ({"tools": [{"function": {}}]}, "tools[0].function.name"),
-        ({"tools": [{"function": {"name": "a", "strict": True}}]}, "tools[0].function.strict"),
+        ({"tools": [{"function": {"name": "a", "strict": 1}}]}, "tools[0].function.strict"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),
     ],
 )

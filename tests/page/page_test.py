@@ -197,7 +197,7 @@ def test_the_policy_stops_markup_and_other_hosts(browser: Tab, server: Server) -
     load(browser, server)
     with pytest.raises(RuntimeError, match="TrustedHTML"):
         browser.run("document.body.innerHTML = '<b>'")
-    with start("router", "--worker", "127.0.0.1:1", "--allowed-origins", "*") as other:
+    with start("router", "--worker", server.grpc_target, "--allowed-origins", "*") as other:
         with pytest.raises(RuntimeError, match="Failed to fetch"):
             browser.run(f"fetch('{other.url}/health')")
         # The same from a document that has no policy.

@@ -24,12 +24,30 @@ constexpr std::string_view kWeightsFile = "adapter_model.safetensors";
 
 // Those that are read, and those that matter only in training. PEFT gives each new variant of LoRA
 // a setting, so any other that is on is refused.
-constexpr std::string_view kKnownSettings[] = {
-    "alpha_pattern", "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying",
-    "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights",
-    "layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core",
-    "peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision",
-    "target_modules", "task_type", "use_rslora"};
+constexpr std::string_view kKnownSettings[] = {"alpha_pattern",
+                                               "auto_mapping",
+                                               "base_model_name_or_path",
+                                               "bias",
+                                               "ensure_weight_tying",
+                                               "eva_config",
+                                               "exclude_modules",
+                                               "fan_in_fan_out",
+                                               "inference_mode",
+                                               "init_lora_weights",
+                                               "layers_pattern",
+                                               "layers_to_transform",
+                                               "lora_alpha",
+                                               "lora_dropout",
+                                               "megatron_core",
+                                               "peft_type",
+                                               "peft_version",
+                                               "qalora_group_size",
+                                               "r",
+                                               "rank_pattern",
+                                               "revision",
+                                               "target_modules",
+                                               "task_type",
+                                               "use_rslora"};
 
 absl::Status CheckSettings(const Config& config) {
   const auto is_one_of = [&](std::string_view key, const Json& values) {
@@ -42,13 +60,15 @@ absl::Status CheckSettings(const Config& config) {
   if (!is_one_of("bias", Json::array({"none"}))) {
     return config.Unsupported("bias", "merge the adapter into its model");
   }
-  if (!is_one_of("init_lora_weights", Json::array({true, false, "gaussian", "eva", "orthogonal"}))) {
+  if (!is_one_of("init_lora_weights",
+                 Json::array({true, false, "gaussian", "eva", "orthogonal"}))) {
     return config.Unsupported("init_lora_weights",
                               "it changes the base model, so have PEFT convert the adapter");
   }
   for (const auto& [key, value] : config.object().items()) {
     const bool is_off = value == false || value.empty();
-    if (is_off || std::ranges::count(kKnownSettings, key) > 0 || key.starts_with("unsloth")) continue;
+    if (is_off || std::ranges::count(kKnownSettings, key) > 0 || key.starts_with("unsloth"))
+      continue;
     return config.Unsupported(key, "merge the adapter into its model");
   }
   return absl::OkStatus();
@@ -62,7 +82,8 @@ absl::StatusOr<double> SettingOf(const Config& config, std::string_view key,
   for (const auto& [pattern, value] : patterns.object().items()) {
     std::string_view name = pattern;
     const bool is_whole = absl::ConsumePrefix(&name, "^");
-    if (!std::ranges::all_of(name, [](char c) { return absl::ascii_isalnum(c) || c == '_' || c == '.'; })) {
+    if (!std::ranges::all_of(
+            name, [](char c) { return absl::ascii_isalnum(c) || c == '_' || c == '.'; })) {
       return patterns.Invalid(pattern, "is a regular expression, which is not supported");
     }
     if (module == name || (!is_whole && module.ends_with(absl::StrCat(".", name)))) {
@@ -82,11 +103,13 @@ absl::Status AddTensor(const StoredTensor& tensor, PeftAdapter& adapter) {
   std::string_view name = absl::StripPrefix(plain_name, "base_model.model.");
   const bool is_a = absl::ConsumeSuffix(&name, ".lora_A.weight");
   if (!is_a && !absl::ConsumeSuffix(&name, ".lora_B.weight")) {
-    return TensorError(tensor.name, "is not supported: only lora_A and lora_B of linear layers are");
+    return TensorError(tensor.name,
+                       "is not supported: only lora_A and lora_B of linear layers are");
   }
   const std::optional<DType> dtype = PlainType(tensor);
   const auto is_sane = [](int64_t size) { return size > 0 && size <= kMaxConfigSize; };
-  if (!dtype.has_value() || tensor.shape.size() != 2 || !std::ranges::all_of(tensor.shape, is_sane)) {
+  if (!dtype.has_value() || tensor.shape.size() != 2 ||
+      !std::ranges::all_of(tensor.shape, is_sane)) {
     return TensorError(tensor.name, "is not a matrix of float32, float16 or bfloat16");
   }
   PeftAdapter::Module& module = adapter.modules[std::string(name)];
@@ -108,9 +131,9 @@ absl::Status SetScale(const Config& config, const std::string& name, PeftAdapter
   ABSL_ASSIGN_OR_RETURN(const double alpha, SettingOf(config, "lora_alpha", "alpha_pattern", name));
   ABSL_ASSIGN_OR_RETURN(const bool is_stabilized, config.Get<bool>("use_rslora", false));
   if (module.a.rows != rank || module.b.row_stride != rank) {
-    return TensorError(name, absl::StrCat("has a lora_A of rank ", module.a.rows,
-                                          " and a lora_B of rank ", module.b.row_stride,
-                                          ", but adapter_config.json says ", rank));
+    return TensorError(
+        name, absl::StrCat("has a lora_A of rank ", module.a.rows, " and a lora_B of rank ",
+                           module.b.row_stride, ", but adapter_config.json says ", rank));
   }
   module.scale = static_cast<float>(alpha / (is_stabilized ? std::sqrt(rank) : rank));
   return absl::OkStatus();

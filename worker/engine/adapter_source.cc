@@ -30,7 +30,8 @@ absl::StatusOr<NamedAdapters> LoadListedAdapters(const EngineOptions& options,
   }
   NamedAdapters adapters;
   for (const std::string& module : options.lora_modules) {
-    const std::pair<std::string, std::string> parts = absl::StrSplit(module, absl::MaxSplits('=', 1));
+    const std::pair<std::string, std::string> parts =
+        absl::StrSplit(module, absl::MaxSplits('=', 1));
     const auto& [name, folder] = parts;
     const std::string what = absl::StrCat("--lora-modules ", module, ": ");
     if (folder.empty()) return absl::InvalidArgumentError(what + "expected NAME=FOLDER");

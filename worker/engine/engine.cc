@@ -93,13 +93,15 @@ class StepLoop final : public Engine {
         inbox_(std::move(inbox)),
         leader_(std::move(leader)),
         waiter_([this] { inbox_->Post(StepDone{}); }),
-        errands_(*inbox_, hello_.model().vocab_size(), FromSeconds(options.grammar_timeout), std::move(model_.adapter_source)),
+        errands_(*inbox_, hello_.model().vocab_size(), FromSeconds(options.grammar_timeout),
+                 std::move(model_.adapter_source)),
         scheduler_(model_.scheduler_config),
         sessions_({.identity = model_.identity,
                    .vocab_size = hello_.model().vocab_size(),
                    .max_model_len = hello_.model().max_model_len()},
                   FromSeconds(options.handoff_timeout), scheduler_,
-                  hello_.transfer_address().empty() ? nullptr : leader_.get(), &errands_, std::move(model_.adapters)) {
+                  hello_.transfer_address().empty() ? nullptr : leader_.get(), &errands_,
+                  std::move(model_.adapters)) {
     UpdateStats();
     thread_ = std::thread([this] { Run(); });
   }

@@ -26,7 +26,10 @@ class Errands final : public ErrandPort {
   // The inbox must outlive it.
   Errands(Inbox& inbox, int vocab_size, std::chrono::nanoseconds grammar_time_limit,
           AdapterSource adapter_source)
-      : inbox_(inbox), vocab_size_(vocab_size), grammar_time_limit_(grammar_time_limit), adapter_source_(std::move(adapter_source)) {}
+      : inbox_(inbox),
+        vocab_size_(vocab_size),
+        grammar_time_limit_(grammar_time_limit),
+        adapter_source_(std::move(adapter_source)) {}
   // Waits for the errands under way, and drops the others.
   ~Errands() override;
 

@@ -185,7 +185,8 @@ void Executor::Launch(const StepCommand& step) {
   CopyTier(CopyDirection::kIntoPool, step.restores);
   const Matrix logits = step.shape.num_seqs > 0 ? Compute(step, staging) : Matrix();
   staging.num_results = step.num_samples;
-  const size_t num_mask_words = size_t{1} * step.sampling.num_masks * TokenSetWords(spec_.vocab_size);
+  const size_t num_mask_words =
+      size_t{1} * step.sampling.num_masks * TokenSetWords(spec_.vocab_size);
   CHECK_LE(step.sampling.end() + num_mask_words * sizeof(uint32_t), max_input_bytes_);
   unsampled_ = {
       .staging = &staging,
@@ -229,7 +230,8 @@ Matrix Executor::Compute(const StepCommand& step, Staging& staging) {
   }
   backend_.CopyToDevice(inputs_.get(), staging.inputs.get(), step.inputs.size());
   const auto& graphs = graphs_[step.shape.num_adapter_tiles > 0];
-  if (graphs.empty() || step.shape.num_decode_seqs < step.shape.num_seqs) return Forward(step.shape);
+  if (graphs.empty() || step.shape.num_decode_seqs < step.shape.num_seqs)
+    return Forward(step.shape);
   const DecodeGraph& decode = graphs.at(step.shape.num_seqs);
   decode.graph->Launch();
   return decode.logits;
@@ -269,11 +271,11 @@ void Executor::UploadTokens(const StepCommand& step, Staging& staging) {
 
 Matrix Executor::Forward(const StepShape& shape) {
   const StepLayout layout(shape);
-  return decoder_.Forward(BatchAt(inputs_.get(), shape), token_table(),
-                          ArrayAt<int32_t>(inputs_.get(), layout.token_indices),
-                          ArrayAt<int32_t>(inputs_.get(), layout.logit_rows), shape.num_logit_rows,
-                          caches_,
-{ArrayAt<AdapterTile>(inputs_.get(), layout.adapter_tiles), shape.num_adapter_tiles});
+  return decoder_.Forward(
+      BatchAt(inputs_.get(), shape), token_table(),
+      ArrayAt<int32_t>(inputs_.get(), layout.token_indices),
+      ArrayAt<int32_t>(inputs_.get(), layout.logit_rows), shape.num_logit_rows, caches_,
+      {ArrayAt<AdapterTile>(inputs_.get(), layout.adapter_tiles), shape.num_adapter_tiles});
 }
 
 std::span<const SampleResult> Executor::Finish() {

@@ -79,8 +79,8 @@ class Executor {
 
   // Prepares a step that has just been planned, which must be launched next.
   StepCommand Pack(const StepPlan& plan);
-  // Enqueues a step, packed here or on rank 0. The command is not read afterwards. A step with masks
-  // stops before its sampling, and no other may be launched until that has been.
+  // Enqueues a step, packed here or on rank 0. The command is not read afterwards. A step with
+  // masks stops before its sampling, and no other may be launched until that has been.
   void Launch(const StepCommand& step);
   // Where the masks of such a step are to be written, while its forward pass runs. Empty if the
   // last step waits for none.
@@ -153,8 +153,8 @@ class Executor {
   Buffer sampler_states_;  // [max_num_seqs]
   Buffer kv_storage_;
   KvPool kv_pool_;
-  Buffer host_tier_;                   // [slots][kv_pool_.block_bytes()]
-  std::vector<KvCache> caches_;        // By layer.
+  Buffer host_tier_;             // [slots][kv_pool_.block_bytes()]
+  std::vector<KvCache> caches_;  // By layer.
   // By whether they run adapters, and by batch size.
   std::array<std::map<int, DecodeGraph>, 2> graphs_;
 

@@ -85,7 +85,7 @@ ReceivedStep::ReceivedStep(const ranks::Step& message)
                          .num_seqs = message.num_seqs(),
                          .num_decode_seqs = message.num_decode_seqs(),
                          .num_logit_rows = message.num_logit_rows(),
- .num_adapter_tiles = message.num_adapter_tiles()},
+                         .num_adapter_tiles = message.num_adapter_tiles()},
                .num_samples = message.num_samples(),
                .inputs = std::as_bytes(std::span(message.inputs())),
                .sampling = {.biases = message.biases_offset(),

@@ -83,8 +83,9 @@ void SessionTable::Park(SessionId id, const v1::Submit& submit, Time now) {
   const SequenceKey key = {id, submit.sequence_id()};
   // An error is the last word on an id, so a duplicate also ends the sequence that had it.
   absl::StatusOr<SequenceRequest> request =
-      Cancel(key) ? absl::InvalidArgumentError(absl::StrCat("sequence_id ", key.second, " is in use"))
-                  : ParseSubmit(submit, model_);
+      Cancel(key)
+          ? absl::InvalidArgumentError(absl::StrCat("sequence_id ", key.second, " is in use"))
+          : ParseSubmit(submit, model_);
   if (!request.ok()) return ReportError(key, request.status());
   Parked& parked = parked_.emplace_back(key, *std::move(request), submit.fetch_id(), now);
   parked.adapter_digest = submit.adapter_digest();
@@ -263,7 +264,8 @@ std::vector<std::pair<SessionId, v1::Report>> SessionTable::TakeReports() {
       *report.mutable_adapters() = ListAdapters(adapters_.adapters(), scheduler_.adapter_slots());
     }
     const bool has_news = !report.outputs().empty() || !report.cache_events().empty() ||
-                          !report.fetch_results().empty() || !report.transport().empty() || report.has_adapters() || !report.adapter_results().empty();
+                          !report.fetch_results().empty() || !report.transport().empty() ||
+                          report.has_adapters() || !report.adapter_results().empty();
     if (!has_news && session.reported_condition == condition) continue;
     session.reported_condition = condition;
     v1::Load& load = *report.mutable_load();

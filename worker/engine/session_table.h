@@ -74,7 +74,7 @@ class SessionTable {
   void Drain() { draining_ = true; }
   bool draining() const { return draining_; }
   // Whether it is draining, with no sequence left and no send in progress.
-  bool drained() const { 
+  bool drained() const {
     return draining_ && routes_.empty() && parked_.empty() && !handoffs_.sending();
   }
   // In the scheduler, or before it.

@@ -134,7 +134,7 @@ absl::Status Loader::Run() {
                              .enable_prefix_caching = options_.enable_prefix_caching,
                              .num_host_blocks = num_host_blocks,
                              .speculation = ConfigureSpeculation(),
- .num_adapter_slots = limits_.max_adapters};
+                             .num_adapter_slots = limits_.max_adapters};
   LogReady();
   return absl::OkStatus();
 }

@@ -144,7 +144,8 @@ SamplingLayout PackStep(const StepPlan& plan, const StepShape& shape, int row_le
     std::ranges::copy(tiles, ArrayAt<AdapterTile>(buffer, layout.adapter_tiles));
   }
   const size_t offset = SamplingOffset(layout, PackBatch(plan, shape, row_length, buffer));
-  return PackSampling(plan, row_length, vocab_size, ArrayAt<SampleParams>(buffer, layout.sample_params),
+  return PackSampling(plan, row_length, vocab_size,
+                      ArrayAt<SampleParams>(buffer, layout.sample_params),
                       static_cast<std::byte*>(buffer), offset);
 }
 

@@ -101,8 +101,8 @@ size_t MaxSamplingBytes(int max_num_rows, int vocab_size) {
   return max_num_rows * (kMaxLogitBiases * sizeof(LogitBias) + 2 * set_bytes + sizeof(ChainParams));
 }
 
-SamplingLayout PackSampling(const StepPlan& plan, int row_length, int vocab_size, SampleParams* params,
-                            std::byte* buffer, size_t offset) {
+SamplingLayout PackSampling(const StepPlan& plan, int row_length, int vocab_size,
+                            SampleParams* params, std::byte* buffer, size_t offset) {
   SamplingLayout layout = {.biases = offset};
   PackParams(plan, row_length, params, buffer, offset);
   layout.token_sets = offset;

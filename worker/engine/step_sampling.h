@@ -30,8 +30,8 @@ size_t MaxSamplingBytes(int max_num_rows, int vocab_size);
 
 // Writes a SampleParams for each of the plan's samples, and the ragged arrays into `buffer` from
 // `offset` on.
-SamplingLayout PackSampling(const StepPlan& plan, int row_length, int vocab_size, SampleParams* params,
-                            std::byte* buffer, size_t offset);
+SamplingLayout PackSampling(const StepPlan& plan, int row_length, int vocab_size,
+                            SampleParams* params, std::byte* buffer, size_t offset);
 
 // Writes the grammar's masks for an entry's draws, or leaves them as they are.
 using MaskWriter = absl::FunctionRef<void(const StepEntry& entry, std::span<uint32_t> masks)>;

@@ -48,8 +48,9 @@ size_t BBytes(const ProjectionShape& shape, DType dtype, int rank) {
 // By site. Every module of the adapter must be among them.
 absl::StatusOr<std::vector<Parts>> FindParts(const PeftAdapter& peft, const ModelSpec& spec) {
   const TensorNames& names = spec.names;
-  const bool has_prefix = std::ranges::any_of(
-      peft.modules, [&](const auto& module) { return module.first.starts_with(names.base_prefix); });
+  const bool has_prefix = std::ranges::any_of(peft.modules, [&](const auto& module) {
+    return module.first.starts_with(names.base_prefix);
+  });
   std::vector<Parts> sites;
   std::set<const Module*> used;
   for (int layer = 0; layer < spec.num_layers(); ++layer) {
@@ -138,7 +139,8 @@ class ImageWriter {
       Copy(module->a, {0, module->rank()}, {first_input, shape.inputs}, 1,
            site.a_offset + element * i * site.rank * shape.inputs, shape.inputs);
       Copy(module->b, {parts[i].first_output + first_outputs[i], shape.outputs[i]},
-           {0, module->rank()}, module->scale, site.b_offset + element * row * site.rank, site.rank);
+           {0, module->rank()}, module->scale, site.b_offset + element * row * site.rank,
+           site.rank);
     }
   }
 
@@ -198,7 +200,8 @@ absl::StatusOr<std::shared_ptr<const Adapter>> LoadAdapter(const std::filesystem
   ABSL_ASSIGN_OR_RETURN(const PeftAdapter peft, ReadPeftAdapter(folder));
   ABSL_ASSIGN_OR_RETURN(const std::vector<Parts> sites, FindParts(peft, target.spec));
   Adapter adapter = {.digest = peft.digest};
-  for (const auto& [name, module] : peft.modules) adapter.rank = std::max(adapter.rank, module.rank());
+  for (const auto& [name, module] : peft.modules)
+    adapter.rank = std::max(adapter.rank, module.rank());
   if (adapter.rank > target.max_rank) {
     return absl::InvalidArgumentError(absl::StrCat("the adapter has rank ", adapter.rank,
                                                    ", but --max-lora-rank is ", target.max_rank));

@@ -48,7 +48,7 @@ absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Load(const ModelSpec& spec,
                                                    spec.max_context, " tokens"));
   }
   ABSL_ASSIGN_OR_RETURN(ModelWeights weights, LoadWeights(spec, checkpoint, backend, shard,
- /*bare_up=*/limits.max_adapters > 0));
+                                                          /*bare_up=*/limits.max_adapters > 0));
   auto decoder = absl::WrapUnique(
       new Decoder(LocalSpec(spec, shard), backend, limits, shard, collective, std::move(weights)));
   ABSL_RETURN_IF_ERROR(decoder->AllocateActivations());
@@ -106,8 +106,8 @@ absl::Status Decoder::AllocateSlots() {
   size_t scratch_bytes = 0;
   for (const Projection projection : kProjections) {
     const ProjectionShape shape = ShapeOf(spec_, projection);
-    scratch_bytes = std::max(
-        scratch_bytes, AdaptScratchBytes(num_tiles, shape.num_parts, adapt_.max_rank, shape.inputs));
+    scratch_bytes = std::max(scratch_bytes, AdaptScratchBytes(num_tiles, shape.num_parts,
+                                                              adapt_.max_rank, shape.inputs));
   }
   ABSL_ASSIGN_OR_RETURN(storage_.emplace_back(), backend_.Allocate(scratch_bytes));
   adapt_.scratch = static_cast<float*>(storage_.back().get());
@@ -220,7 +220,8 @@ void Decoder::FeedForward(int layer, int num_tokens) {
     up.reader = weights.down.weight;
     backend_.Linear(up);
   }
-  Project(layer, Projection::kDown, PreparedLinear(delta_.Top(num_tokens), activated, weights.down));
+  Project(layer, Projection::kDown,
+          PreparedLinear(delta_.Top(num_tokens), activated, weights.down));
 }
 
 // Adapters need the input as it is, and not only in the form that the weight's kernel wants.

@@ -29,9 +29,9 @@ namespace baton {
 // The largest step that Forward will be given.
 struct DecoderLimits {
   int max_num_tokens = 0;
-  int max_num_seqs = 0;   // Also the most rows of logits.
-  int max_model_len = 0;  // At most the spec's max_context.
-  int max_adapters = 0;   // Slots on the device.
+  int max_num_seqs = 0;      // Also the most rows of logits.
+  int max_model_len = 0;     // At most the spec's max_context.
+  int max_adapters = 0;      // Slots on the device.
   int max_adapter_rank = 0;  // A multiple of kAdapterRankStep.
 
   // The most that a step of so many tokens has.

@@ -195,9 +195,9 @@ class WeightLoader {
     const Axis inner = {spec_.intermediate_size, shard_.feed_forward};
     ABSL_RETURN_IF_ERROR(
         PlanNorm(prefix + names.feed_forward_norm, hidden.size, layer.feed_forward_norm));
-    ABSL_RETURN_IF_ERROR(
-        PlanLinear(Stack(prefix, names.up, std::vector(names.up.size(), inner)), hidden,
-                   {.bias = spec_.feed_forward_bias, .gated = spec_.gated() && !bare_up_}, layer.up));
+    ABSL_RETURN_IF_ERROR(PlanLinear(
+        Stack(prefix, names.up, std::vector(names.up.size(), inner)), hidden,
+        {.bias = spec_.feed_forward_bias, .gated = spec_.gated() && !bare_up_}, layer.up));
     return PlanLinear({MakeModule(prefix + names.down, hidden)}, inner,
                       {.bias = spec_.feed_forward_bias && shard_.rank == 0}, layer.down);
   }

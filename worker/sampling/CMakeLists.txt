@@ -1,6 +1,7 @@
 set(BATON_XGRAMMAR_DIR ${PROJECT_SOURCE_DIR}/.env/xgrammar CACHE PATH "XGrammar's unpacked source")
 set(xgrammar ${BATON_XGRAMMAR_DIR})
-file(GLOB xgrammar_sources CONFIGURE_DEPENDS ${xgrammar}/cpp/*.cc ${xgrammar}/cpp/support/*.cc)
+file(GLOB_RECURSE xgrammar_sources CONFIGURE_DEPENDS ${xgrammar}/cpp/*.cc)
+list(FILTER xgrammar_sources EXCLUDE REGEX /cpp/tvm_ffi/)  # Its Python bindings.
 if(NOT xgrammar_sources)
   message(FATAL_ERROR "${xgrammar} does not hold XGrammar's source; `./dev build` fetches it")
 endif()

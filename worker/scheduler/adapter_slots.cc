@@ -18,7 +18,8 @@ int AdapterSlots::Choose(const Adapter& adapter) const {
   int chosen = kNoSlot;
   for (int slot = 0; slot < std::ssize(slots_); ++slot) {
     if (slots_[slot].adapter.lock().get() == &adapter) return slot;
-    if (slots_[slot].num_users == 0 && (chosen == kNoSlot || age(slot) < age(chosen))) chosen = slot;
+    if (slots_[slot].num_users == 0 && (chosen == kNoSlot || age(slot) < age(chosen)))
+      chosen = slot;
   }
   return chosen;
 }

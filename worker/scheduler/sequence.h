@@ -62,7 +62,7 @@ struct SequenceRequest {
   // Only carried for the executor, which fills in the fields that say where things lie.
   SampleParams sampling;
   std::vector<LogitBias> biases;
-  std::shared_ptr<SequenceChain> chain;  // Optional.
+  std::shared_ptr<SequenceChain> chain;    // Optional.
   std::shared_ptr<const Adapter> adapter;  // Optional.
 };
 

@@ -138,7 +138,7 @@ TEST(KoboldRequestTest, ErrorsNameTheField) {
       {R"("logit_bias":{"a":1})", "not keyed by a token id"},
       {R"("sampler_order":[0,1,2,3,4,5,5])", "sampler_order must have each"},
       {R"("sampler_order":[6,0,1,2,3,4,5,7])", "sampler_order must have each"},
-      {R"("grammar":"root ::= x")", "grammar is not supported"},
+      {R"("grammar":1)", "grammar must be"},
       {R"("images":["AA=="])", "images is not supported"},
       {R"("frmtrmspch":true)", "frmtrmspch is not supported"},
       {R"("genkey":")" + std::string(257, 'k') + '"', "genkey has 257 bytes"},

@@ -166,15 +166,16 @@ TEST(OpenAiRequestTest, NamesTheFieldAtFaultInAChat) {
        "messages[0].tool_calls[0].function.name is required"},
       {R"("chat_template_kwargs":"x")", "chat_template_kwargs must be an object"},
       {R"("add_special_tokens":true)", "add_special_tokens is not supported"},
-      {R"("response_format":{"type":"json_object"})", "response_format.type is not supported"},
+      {R"("response_format":{"type":"xml"})", "response_format.type must be"},
       {R"("response_format":"json")", "response_format.type is required"},
-      {R"("guided_json":{})", "guided_json is not supported"},
+      {R"("guided_regex":{})", "guided_regex must be"},
       {R"("allowed_token_ids":[])", "allowed_token_ids must not be empty"},
       {R"("best_of":"3")", "best_of must be an integer"},
       {R"("echo":true)", "echo is not supported"},
       {R"("parallel_tool_calls":1)", "parallel_tool_calls must be true or false"},
-      {R"("tool_choice":{"type":"function","function":{"name":"f"}})", "cannot force"},
-      {R"("tool_choice":"required")", "tool_choice is not supported"},
+      {R"("tool_choice":{"type":"function","function":{}})",
+       "tool_choice.function.name is required"},
+      {R"("tool_choice":"any")", "tool_choice must be"},
   };
   for (const auto& [fields, cause] : cases) {
     EXPECT_THAT(ParseChatRequest(BodyWith(fields)).status(), Refuses(cause)) << fields;

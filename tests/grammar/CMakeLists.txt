@@ -1,0 +1,1 @@
+baton_test_tool(grammar_tool grammar_tool.cc DEPS baton_router baton_sampling)
