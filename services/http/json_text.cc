@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "proto/json.h"
 
 namespace baton {
@@ -13,7 +14,9 @@ void AppendJsonString(std::string_view text, std::string& out) {
   if (std::ranges::all_of(text, is_plain)) {
     absl::StrAppend(&out, "\"", text, "\"");
   } else {
-    out += DumpJson(text);
+    // Clients such as httpx would take these for the end of an event's line.
+    out += absl::StrReplaceAll(
+        DumpJson(text), {{"\u0085", "\\u0085"}, {"\u2028", "\\u2028"}, {"\u2029", "\\u2029"}});
   }
 }
 

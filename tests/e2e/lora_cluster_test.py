@@ -70,7 +70,7 @@ def test_requests_go_where_their_adapter_is_on_the_device(model: Path) -> None:
     def on_device() -> list[list[str]]:
         status = json.loads(grpcurl(cluster.router, "baton.v1.Admin/GetStatus"))
         lists = [worker.get("adapters", []) for worker in status["workers"]]
-        return sorted([a["name"] for a in adapters if a.get("onDevice")] for adapters in lists)
+        return sorted([a["name"] for a in adapters if a.get("on_device")] for adapters in lists)
 
     listed = ("--lora-modules", f"a={model}/adapters/all", f"b={model}/adapters/default")
     specs = [small_worker(model), *2 * [small_worker(model, *listed)]]
@@ -95,7 +95,7 @@ def test_a_load_that_fails_on_one_worker_is_undone(model: Path) -> None:
 
         data = ["-d", json.dumps({"name": "mine", "path": "default"})]
         reply = grpcurl(cluster.router, "baton.v1.Admin/LoadAdapter", flags=data)
-        assert json.loads(reply) == {"numWorkers": 2}
+        assert json.loads(reply) == {"num_workers": 2}
         kill(cluster.workers[1])
         wait_until(lambda: cluster.router.metric("baton_num_workers") == 1, "the loss")
         assert "unload it first" in refusal("mine", "all")

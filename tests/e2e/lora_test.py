@@ -30,6 +30,9 @@ from tests.support.parity import (
 from tests.support.server import Argument, Server, serve
 from tests.support.tiny_models import random_tokens, write_tiny_model
 
+# PEFT warns of the odd settings, and of models that have no folder.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
 LLAMA = "llama-biases-sharded"
 SMALL_SERVER = ("--max-num-seqs", 8, "--max-num-batched-tokens", 64, "--kv-cache-tokens", 2048)
 DEVICE_FLAGS = ("--threads", 1) if ON_CPU else ("--dtype", "bfloat16")
@@ -120,7 +123,7 @@ def test_a_mixed_batch_equals_separate_runs(tmp_path: Path) -> None:
                 assert complete(replace(server, model=name), run.prompt, len(run.tokens)) == run
 
 
-@pytest.mark.parametrize("name", ["awq", "fp8"])
+@pytest.mark.parametrize("name", ["awq", "fp8-channel"])
 def test_a_quantized_base(tmp_path: Path, name: str) -> None:
     base = quantized_test.write_model(name, tmp_path)
     reference = write_adapter(base, tmp_path / "all", **CONFIGS["all"])
@@ -168,7 +171,6 @@ def refusal_of(server: Server, path: object) -> str:
         ({"r": 17}, "rank 17, but --max-lora-rank is 16"),
     ],
 )
-@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_more_than_plain_lora_is_refused(
     server: Server, root: Path, config: dict[str, Any], cause: str
 ) -> None:

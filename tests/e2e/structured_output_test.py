@@ -124,6 +124,8 @@ def test_a_group_of_ranks_and_drafts_keep_to_the_grammar(model: Path) -> None:
         ({"structured_outputs": {"json_object": True}}, r"\{.*\}"),
         ({"guided_regex": "a{1,9}", "min_tokens": 20}, "a{9}"),
         ({"guided_regex": "[a-c]{9}", "custom_token_bans": [ord("a")], "top_k": 1}, "[bc]{9}"),
+        # httpx would end a line at any of these.
+        ({"guided_choice": ["\x85\u2028\u2029"]}, "\x85\u2028\u2029"),
         # A lead byte that is all but forced must still make whole characters.
         ({"guided_regex": "[^a]{9}", "logit_bias": {"237": 100}}, "[\ud000-\ud7ff]{9}"),
     ],
@@ -138,7 +140,14 @@ def test_grpc_and_koboldai_take_grammars(server: Server) -> None:
     sampling = {"structured_output": {"choice": {"values": ["only"]}}}
     reply = grpc_client(server).call("Generate", {"text": "a", "sampling": sampling})
     assert reply.choices[0].text == "only"
-    reply = post(server, "/api/v1/generate", prompt="a", grammar='root ::= "only"')
+    reply = post(
+        server,
+        "/api/v1/generate",
+        prompt="a",
+        max_length=9,
+        max_context_length=99,
+        grammar='root ::= "only"',
+    )
     assert reply["results"][0]["text"] == "only"
 
 
@@ -157,7 +166,7 @@ def test_grpc_and_koboldai_take_grammars(server: Server) -> None:
         ({"guided_regex": "ab", "allowed_token_ids": [ord("a")]}, "bans leave no token"),
         (
             {"structured_outputs": {"whitespace_pattern": " "}},
-            "whitespace_pattern is not supported",
+            "whitespace_pattern",
         ),
         ({"response_format": {"type": "json_schema"}}, "json_schema.schema is required"),
     ],

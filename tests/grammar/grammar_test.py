@@ -58,6 +58,9 @@ def spellings(value: object) -> list[str]:
 def test_each_schema_of_the_suite_is_enforced_or_refused(oracle: Oracle, data_dir: Path) -> None:
     groups = suite_groups(data_dir)
     values = [test["data"] for group in groups for test in group["tests"]]
+    # A grammar takes an object's keys in one order.
+    objects = [value for value in values if isinstance(value, dict) and len(value) <= 4]
+    values += [dict(items) for value in objects for items in itertools.permutations(value.items())]
     texts = list({text for value in values for text in spellings(value)})
     enforced = 0
     for group in groups:
@@ -78,7 +81,7 @@ def test_each_schema_of_the_suite_is_enforced_or_refused(oracle: Oracle, data_di
         assert [text for text in allowed if not validator.is_valid(json.loads(text))] == [], schema
         for test in group["tests"]:
             assert test["valid"] or not set(spellings(test["data"])) & set(allowed), (schema, test)
-    assert (enforced, len(groups)) == (116, 150)
+    assert (enforced, len(groups)) == (123, 159)
 
 
 def small_values(depth: int) -> list[object]:

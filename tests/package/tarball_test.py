@@ -84,7 +84,9 @@ def test_it_holds_the_protos_and_licences(unpacked):
         shipped = unpacked / "share/baton/proto/baton/v1" / proto.name
         assert shipped.read_text() == proto.read_text()
     licences = {path.name: path for path in (unpacked / "share/baton/licenses").iterdir()}
-    assert {"baton", "libgrpc", "openssl", "ucx", "libstdcxx", "nlohmann_json", "xgrammar"} <= set(licences)
+    assert {"baton", "libgrpc", "openssl", "ucx", "libstdcxx", "nlohmann_json", "xgrammar"} <= set(
+        licences
+    )
     for name, folder in licences.items():
         assert [file for file in files_in(folder) if file.name != "PACKAGE"], name
 

@@ -66,7 +66,7 @@ class Tab:
             "Runtime.evaluate", expression=script, returnByValue=True, awaitPromise=True
         )
         if "exceptionDetails" in reply:
-            raise RuntimeError(reply["result"].get("description"))
+            raise RuntimeError(json.dumps(reply["exceptionDetails"]))
         return reply["result"].get("value")
 
     def wait_for(self, condition: str) -> None:
