@@ -66,13 +66,15 @@ __device__ inline uint4 LoadMatricesTransposed(uint32_t shared) {
 //   a: the pairs at (row g, k 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8);
 //   b: the pairs at (k 2t, column g), (2t + 8, g);
 //   c: (row g, column 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1).
+// Without `volatile`, the compiler may copy it into both arms of a branch on which lanes differ,
+// where each arm waits for the other for ever.
 template <typename T>
 __device__ inline void Mma(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
-#define BATON_MMA(type)                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+#define BATON_MMA(type)                                                               \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   // NOLINTNEXTLINE(bugprone-branch-clone): the check does not read assembly.
   if constexpr (kIsBf16<T>) {
     BATON_MMA("bf16");
