@@ -223,7 +223,8 @@ class SchemaWriter {
       const std::string own = member(ebnf::Literal(DumpJson(*name)), *value);
       if (is_required) firsts.clear();
       firsts.push_back(absl::StrCat(own, " ", rest));
-      rest = rules_.Add(absl::StrCat(ebnf::Repeat(comma_ + own, is_required, 1), " ", rest));
+      const std::string later = ebnf::Repeat(absl::StrCat(comma_, own), is_required, 1);
+      rest = rules_.Add(absl::StrCat(later, " ", rest));
       ABSL_RETURN_IF_ERROR(rules_.CheckSize(reader_.root().path));
     }
     if (firsts.empty()) return absl::StrCat(R"("{" )", space_, R"( "}")");

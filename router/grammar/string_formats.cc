@@ -37,7 +37,7 @@ std::string Ipv6() {
 }  // namespace
 
 std::optional<std::string> FormatPattern(std::string_view format) {
-  const std::string host = absl::StrCat(kLabel, R"((\.)", kLabel, ")*");
+  std::string host = absl::StrCat(kLabel, R"((\.)", kLabel, ")*");
   if (format == "date") return std::string(kDate);
   if (format == "time") return std::string(kTime);
   if (format == "date-time") return absl::StrCat(kDate, "T", kTime);

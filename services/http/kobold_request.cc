@@ -81,7 +81,7 @@ absl::Status RefuseUnsupported(const JsonField& body) {
     const JsonField field = body[name];
     if (!field.is_set()) continue;
     const Json& value = field.value();
-    if (value == false || value == "" || value == Json::array()) continue;
+    if (value == false || value == Json("") || value == Json::array()) continue;
     return field.Error("is not supported, except as false or empty");
   }
   return absl::OkStatus();

@@ -55,6 +55,15 @@ def spellings(value: object) -> list[str]:
     ]
 
 
+def check_refusal(refusal: str, group: dict[str, Any]) -> None:
+    schema = group["schema"]
+    if "allows no value" in refusal:
+        assert not any(test["valid"] for test in group["tests"]), schema
+    else:
+        keyword = refusal.split()[0].split(".")[-1]
+        assert f'"{keyword}":' in json.dumps(schema), (schema, refusal)
+
+
 def test_each_schema_of_the_suite_is_enforced_or_refused(oracle: Oracle, data_dir: Path) -> None:
     groups = suite_groups(data_dir)
     values = [test["data"] for group in groups for test in group["tests"]]
@@ -68,11 +77,7 @@ def test_each_schema_of_the_suite_is_enforced_or_refused(oracle: Oracle, data_di
         try:
             allowed = oracle.fitting(schema, texts)
         except RefusedError as refusal:
-            if "allows no value" in str(refusal):
-                assert not any(test["valid"] for test in group["tests"]), schema
-            else:
-                keyword = str(refusal).split()[0].split(".")[-1]
-                assert f'"{keyword}":' in json.dumps(schema), (schema, refusal)
+            check_refusal(str(refusal), group)
             continue
         enforced += 1
         # Every value of the suite is tried on every schema.

@@ -99,7 +99,7 @@ class Matcher final : public GrammarMatcher {
  private:
   absl::Status Run(absl::FunctionRef<void()> work) {
     if (!status_.ok()) return status_;
-    const absl::Status status = RunXgrammar(allowance_, work);
+    absl::Status status = RunXgrammar(allowance_, work);
     if (status.ok()) return status;
     return status_ = absl::InvalidArgumentError(
                absl::IsDeadlineExceeded(status)
@@ -189,7 +189,7 @@ class GrammarCompiler::Impl {
 
   absl::Status RunLimited(absl::FunctionRef<void()> work) const {
     std::chrono::nanoseconds allowance = time_limit_;
-    const absl::Status status = RunXgrammar(allowance, work);
+    absl::Status status = RunXgrammar(allowance, work);
     if (status.ok()) return status;
     const double seconds = std::chrono::duration<double>(time_limit_).count();
     return absl::InvalidArgumentError(
