@@ -52,7 +52,7 @@ if [[ $call == micromamba* ]]; then
   touch "$5/etc/ucx/ucx.conf"
   for tool in cmake ctest python; do ln -s "$0" "$5/bin/$tool"; done
 elif [[ $call == *"pip download"* ]]; then
-  tar --create --file "${*: -1}/source.tar.gz" --files-from /dev/null
+  tar --create --gzip --file "${*: -1}/source.tar.gz" --files-from /dev/null
 fi
 """
 

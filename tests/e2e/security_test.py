@@ -401,7 +401,8 @@ def test_bad_setting_stops_start_up_by_name(bad_files: Path, flags: str, message
 
 @pytest.mark.parametrize("command", [LONE_ROUTER, ("worker", "./no-such-model")])
 def test_no_security_flag_takes_an_empty_value(command: tuple[str, ...]) -> None:
-    flags = re.findall(r"^ +(--[a-z-]+) (?:KEY|FILE|NAME)", output_of(command[0], "--help"), re.M)
+    usage = output_of(command[0], "--help")
+    flags = re.findall(r"^ +(--[a-z-]+) (?:KEY|FILE|NAME)(?!=)", usage, re.M)
     assert {"--worker-token", "--ssl-certfile"} < set(flags)
     for flag in flags:
         variable = "BATON" + flag[1:].upper().replace("-", "_")
