@@ -166,7 +166,7 @@ def test_grpc_and_koboldai_take_grammars(server: Server) -> None:
         ({"guided_regex": "ab", "allowed_token_ids": [ord("a")]}, "bans leave no token"),
         (
             {"structured_outputs": {"whitespace_pattern": " "}},
-            "whitespace_pattern",
+            'structured_outputs["whitespace_pattern"] is not supported',
         ),
         ({"response_format": {"type": "json_schema"}}, "json_schema.schema is required"),
     ],
