@@ -10,6 +10,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <functional>
 #include <memory>
 #include <string>
@@ -25,6 +26,10 @@
 #include "kernels/tensor.h"
 
 namespace baton {
+
+class LatentOps;
+class MixtureOps;
+class QuantizerOps;
 
 // Owns uninitialised memory, aligned to 256 bytes.
 using Buffer = std::unique_ptr<void, std::function<void(void*)>>;
@@ -57,6 +62,8 @@ struct OpShapes {
   bool batch_invariant = false;
   // Whether the KV cache is DType::kFp8, and not of the activations' type.
   bool fp8_kv_cache = false;
+  // Whether attention is LatentOps', so that the heads above do not count.
+  bool latent_attention = false;
 };
 
 // Rows of a weight in host memory, at any alignment; usually a range of a mapped file.
@@ -86,6 +93,8 @@ struct WeightSource {
   bool gated = false;
   // Embed will read it, and perhaps Linear too.
   bool is_table = false;
+  // If not 0, the rows are those of so many experts, and only MixtureOps will read them.
+  int num_experts = 0;
 };
 
 struct LoadedWeight {
@@ -154,6 +163,9 @@ class Backend {
       const CollectiveOptions& /*options*/) {
     return absl::UnimplementedError("this back end cannot be one of several ranks");
   }
+  // Has some thread call `function` when the stream gets here, and holds the stream until it
+  // returns. It may not use this back end. A back end that is the host itself lacks this.
+  virtual void CallHost(void (* /*function*/)(void*), void* /*argument*/) { std::abort(); }
   virtual std::unique_ptr<Event> CreateEvent() = 0;
   // Sleeps until the stream is empty.
   virtual void Synchronize() = 0;
@@ -172,6 +184,12 @@ class Backend {
   virtual void Sample(const SampleArgs& args) = 0;
   virtual void Adapt(const AdaptArgs& args) = 0;
   virtual void Activate(const ActivateArgs& args) = 0;
+
+  // The families of ops that only some callers need, each with a header of its name. They enqueue
+  // on the same stream, and last as long as the back end. Null where it lacks them.
+  virtual MixtureOps* mixture_ops() { return nullptr; }
+  virtual LatentOps* latent_ops() { return nullptr; }
+  virtual QuantizerOps* quantizer_ops() { return nullptr; }
 };
 
 }  // namespace baton

@@ -20,9 +20,13 @@ struct KvCache {
   int num_blocks = 0;
   int num_kv_heads = 0;
   int head_dim = 0;
+  // There is one head, and no values but its keys; see latent_ops.h.
+  bool latent = false;
 
   constexpr int64_t tile_elements() const { return int64_t{kBlockSize} * head_dim; }
-  constexpr int64_t block_elements() const { return 2 * num_kv_heads * tile_elements(); }
+  constexpr int64_t block_elements() const {
+    return (latent ? 1 : 2 * num_kv_heads) * tile_elements();
+  }
   constexpr size_t block_bytes() const { return block_elements() * SizeOf(dtype); }
 
   // Where one head's [kBlockSize][head_dim] tile starts, in elements.

@@ -35,7 +35,8 @@ struct Batch {
   const int32_t* block_tables = nullptr;
 };
 
-// out[t] = table[token_table[token_indices[t]]], plus position_table[positions[t]] if there is one.
+// out[t] = scale * table[token_table[token_indices[t]]], plus position_table[positions[t]] if there
+// is one.
 // Reading ids through the token table lets a step consume tokens that the host has not seen yet.
 struct EmbedArgs {
   Matrix out;
@@ -46,6 +47,7 @@ struct EmbedArgs {
   const int32_t* positions = nullptr;      // [out.rows]
   // The token of the table's first row. A token outside a shard's table gets zeros from it.
   int first_token = 0;
+  float scale = 1;  // Only without a position table.
 };
 
 enum class NormKind : uint8_t { kRms, kLayer };
@@ -65,6 +67,10 @@ struct AddNormArgs {
   // Optional: the weight of the one Linear that reads `out`. The back end may then leave the result
   // only in the form that this weight's kernel wants; see LinearArgs::in_is_prepared.
   Weight reader;
+  // Optional; [cols]. The delta is then RMS-normalised and multiplied by this before it is added.
+  const float* delta_gain = nullptr;
+  // Normalises residual[r] as it was before the delta, which is still added.
+  bool norm_before_add = false;
 };
 
 enum class Activation : uint8_t { kNone, kSilu, kGeluTanh, kGeluErf, kRelu };
@@ -85,22 +91,25 @@ struct LinearArgs {
   Weight reader;
   // The op just before this one wrote `in`, with `weight` as its reader.
   bool in_is_prepared = false;
+  // Only for logits. If not 0, out = softcap * tanh(y / softcap).
+  float softcap = 0;
 };
 
 // For each token's row of `qkv`, which is [num_heads queries | keys | values] of head_dim each:
 // RMS-normalises each query and key head if there are gains, rotates them if there is a table,
 // writes the queries back in place, and stores keys and values at the token's slot.
-// Rotation pairs element i of a head with element i + head_dim / 2.
+// Rotation turns a head's first rotary_dim elements, pairing element i with i + rotary_dim / 2.
 struct RopeStoreArgs {
   Matrix qkv;
   Batch batch;
   KvCache cache;
   int num_heads = 0;
-  // Optional; [position][head_dim]: head_dim / 2 cosines, then as many sines.
+  // Optional; [position][rotary_dim]: rotary_dim / 2 cosines, then as many sines.
   const float* cos_sin = nullptr;
   const float* query_gain = nullptr;  // Optional, together with key_gain; [head_dim]
   const float* key_gain = nullptr;
   float epsilon = 0;
+  int rotary_dim = 0;  // Even; 0 is head_dim.
 };
 
 // Causal attention of the queries in `qkv` over the cache, which already holds this step's tokens.
@@ -114,6 +123,8 @@ struct AttentionArgs {
   float scale = 0;  // Multiplies q . k
   // A query sees this many tokens, itself included. 0 is all.
   int sliding_window = 0;
+  // If not 0, a scaled score s becomes softcap * tanh(s / softcap).
+  float softcap = 0;
 };
 
 struct BlockCopy {

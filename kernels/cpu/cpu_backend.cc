@@ -14,6 +14,7 @@
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/linear.h"
+#include "kernels/cpu/op_context.h"
 #include "kernels/cpu/panels.h"
 #include "kernels/cpu/quantized_panels.h"
 #include "kernels/cpu/rowwise.h"
@@ -82,6 +83,10 @@ class CpuBackend final : public Backend {
     random_dtype_ = shapes.dtype;
     kv_dtype_ = shapes.fp8_kv_cache ? DType::kFp8 : DType::kF32;
     attention_.emplace(shapes, pool_);
+    const cpu::OpContext context = {shapes, stream_, pool_};
+    mixture_ops_ = cpu::CreateMixtureOps(context);
+    latent_ops_ = cpu::CreateLatentOps(context);
+    quantizer_ops_ = cpu::CreateQuantizerOps(context);
     return absl::OkStatus();
   }
 
@@ -163,6 +168,10 @@ class CpuBackend final : public Backend {
     stream_.Enqueue([this, args] { cpu::Activate(args, pool_); });
   }
 
+  MixtureOps* mixture_ops() override { return mixture_ops_.get(); }
+  LatentOps* latent_ops() override { return latent_ops_.get(); }
+  QuantizerOps* quantizer_ops() override { return quantizer_ops_.get(); }
+
  private:
   void Copy(void* to, const void* from, size_t bytes) {
     if (bytes > 0) stream_.Enqueue([=] { std::memcpy(to, from, bytes); });
@@ -175,6 +184,9 @@ class CpuBackend final : public Backend {
   // Serves the widest weight loaded so far.
   Buffer linear_workspace_;
   size_t linear_workspace_bytes_ = 0;
+  std::shared_ptr<MixtureOps> mixture_ops_;
+  std::shared_ptr<LatentOps> latent_ops_;
+  std::shared_ptr<QuantizerOps> quantizer_ops_;
   // Last, so that it finishes its ops before what they use is destroyed.
   cpu::Stream stream_;
 };

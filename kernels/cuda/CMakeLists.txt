@@ -7,7 +7,7 @@ list(PREPEND CMAKE_LIBRARY_PATH
   ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib64 ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib)
 find_package(CUDAToolkit 12.9 REQUIRED)
 
-baton_sources(host_sources attention gemm quantized)
+baton_sources(host_sources attention gemm latent moe quantized quantizer)
 file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS *.cu)
 file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS *_sm90.cu)
 list(REMOVE_ITEM portable_sources ${hopper_sources})

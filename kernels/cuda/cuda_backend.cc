@@ -18,6 +18,7 @@
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/launchers.h"
 #include "kernels/cuda/nccl_collective.h"
+#include "kernels/cuda/op_context.h"
 #include "kernels/cuda/quantized/launchers.h"
 #include "kernels/cuda/quantized/layout.h"
 #include "kernels/cuda/stream_objects.h"
@@ -85,6 +86,10 @@ class CudaBackend final : public Backend {
     linear_.emplace(shapes, allocator(), workspace);
     ABSL_ASSIGN_OR_RETURN(Buffer staging, AllocateHost(WeightUploader::kStagingBytes));
     uploader_.emplace(device_index_, std::move(staging));
+    const OpContext context = {shapes, *this, [this]() -> const Stream& { return stream(); }};
+    mixture_ops_ = CreateMixtureOps(context);
+    latent_ops_ = CreateLatentOps(context);
+    quantizer_ops_ = CreateQuantizerOps(context);
     return absl::OkStatus();
   }
 
@@ -154,6 +159,10 @@ class CudaBackend final : public Backend {
     return CreateNcclCollective(options, *this, stream(), batch_invariant_);
   }
 
+  void CallHost(void (*function)(void*), void* argument) override {
+    Check(cudaLaunchHostFunc(stream().handle, function, argument), "cudaLaunchHostFunc");
+  }
+
   std::unique_ptr<Event> CreateEvent() override { return cuda::CreateEvent(stream()); }
 
   void Synchronize() override {
@@ -211,6 +220,10 @@ class CudaBackend final : public Backend {
         .out = args.out, .activation = args.activation, .gated = args.in.cols > args.out.cols};
     LaunchBiasActivation(stream(), linear, {args.in}, {});
   }
+
+  MixtureOps* mixture_ops() override { return mixture_ops_.get(); }
+  LatentOps* latent_ops() override { return latent_ops_.get(); }
+  QuantizerOps* quantizer_ops() override { return quantizer_ops_.get(); }
 
  private:
   // The current device belongs to the thread, and any thread may be the caller.
@@ -282,6 +295,9 @@ class CudaBackend final : public Backend {
   AttentionWork attention_;
   std::optional<LinearRunner> linear_;
   std::optional<WeightUploader> uploader_;
+  std::shared_ptr<MixtureOps> mixture_ops_;
+  std::shared_ptr<LatentOps> latent_ops_;
+  std::shared_ptr<QuantizerOps> quantizer_ops_;
 };
 
 int CountDevices() {

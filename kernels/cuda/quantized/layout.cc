@@ -74,7 +74,7 @@ bool SuitsFp8Gemm(const WeightSource& source) {
     return encoding.codebook == Codebook::kE4M3 && encoding.fp8_inputs &&
            encoding.group_size == 0 && part.quantized->input_columns().empty();
   };
-  return !source.is_table && std::ranges::all_of(source.parts, suits) &&
+  return !source.is_table && source.num_experts == 0 && std::ranges::all_of(source.parts, suits) &&
          CountRows(source) % kFp8Multiple == 0 && source.cols % kFp8Multiple == 0 &&
          source.cols <= kMaxRowWidth;
 }

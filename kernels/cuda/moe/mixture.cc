@@ -1,0 +1,7 @@
+#include "kernels/cuda/op_context.h"
+
+namespace baton::cuda {
+
+std::shared_ptr<MixtureOps> CreateMixtureOps(const OpContext& /*context*/) { return nullptr; }
+
+}  // namespace baton::cuda
