@@ -1,3 +1,9 @@
-baton_test_tool(collective_bench collective_bench.cc DEPS baton_kernels_cpu baton_model)
-baton_test_tool(kernel_bench kernel_bench.cc DEPS baton_kernels_cpu baton_model)
 baton_test_tool(placement_bench placement_bench.cc DEPS baton_bench baton_dispatch baton_scheduler)
+
+# Every other *_bench.cc times a back end.
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_bench.cc)
+list(REMOVE_ITEM sources placement_bench.cc)
+foreach(source ${sources})
+  cmake_path(GET source STEM name)
+  baton_test_tool(${name} ${source} DEPS baton_op_bench baton_model)
+endforeach()

@@ -1,14 +1,10 @@
 // Times a back end's ops, and whole forward passes, at the shape of one model; see kUsage.
 //
 // Weights, activations and KV are random. Each figure is the median of several graph replays.
-#include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <cstdio>
-#include <functional>
 #include <map>
 #include <numeric>
-#include <random>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,10 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "kernels/cpu/cpu_backend.h"
-#include "kernels/cuda_loader.h"
-#include "kernels/float16.h"
-#include "kernels/formats/small_float.h"
+#include "tests/bench/support/op_bench.h"
 #include "worker/model/decoder.h"
 
 namespace baton {
@@ -43,21 +36,7 @@ flags:
 
 constexpr int kMaxTokens = 8192;
 constexpr int kMaxSeqs = 256;
-constexpr int kCacheBlocks = kMaxSeqs * 2048 / kBlockSize;
 constexpr DType kDType = DType::kBF16;
-
-template <typename T>
-T OrDie(absl::StatusOr<T> result) {
-  QCHECK_OK(result.status());
-  return *std::move(result);
-}
-
-// `count` sequences that each add `query_len` tokens to reach `seq_len`.
-struct Sequences {
-  int count;
-  int query_len;
-  int seq_len;
-};
 
 struct Options {
   std::string model;
@@ -121,15 +100,15 @@ class NoCollective final : public Collective {
   absl::Status status() const override { return absl::OkStatus(); }
 };
 
-class Bench {
+class Bench : public OpBench {
  public:
   explicit Bench(const Options& options)
-      : rows_(options.rows),
+      : OpBench(options.on_cpu),
+        rows_(options.rows),
         whole_spec_(OrDie(ReadModelSpec(options.model))),
         shard_(OrDie(PlanShard(whole_spec_, 0, options.tensor_parallel_size))),
         spec_(LocalSpec(whole_spec_, shard_)),
-        checkpoint_(OrDie(OpenCheckpoint(options.model, {true, options.quantization, kDType}))),
-        backend_(options.on_cpu ? CreateCpuBackend(0) : OrDie(CreateCudaBackend(0))) {
+        checkpoint_(OrDie(OpenCheckpoint(options.model, {true, options.quantization, kDType}))) {
     QCHECK_OK(
         backend_->Prepare({kDType, spec_.num_heads, spec_.num_kv_heads, spec_.head_dim, kMaxTokens,
                            kMaxSeqs, options.deterministic, options.fp8_kv_cache}));
@@ -252,99 +231,6 @@ class Bench {
     return rows_.empty() ? usual : rows_;
   }
 
-  void* Allocate(size_t bytes) {
-    return buffers_.emplace_back(OrDie(backend_->Allocate(bytes))).get();
-  }
-
-  template <typename T>
-  T* Upload(const std::vector<T>& values) {
-    void* device = Allocate(values.size() * sizeof(T));
-    backend_->CopyToDevice(device, values.data(), values.size() * sizeof(T));
-    backend_->Synchronize();
-    return static_cast<T*>(device);
-  }
-
-  Matrix Normal(int rows, int cols) { return Normal(rows, cols, backend_->activation_dtype()); }
-
-  // Standard normal values. Zeros would flatter a GPU, which draws less power on them.
-  Matrix Normal(int rows, int cols, DType dtype) {
-    constexpr int kPatternSize = 1 << 20;
-    std::vector<char> pattern(kPatternSize * SizeOf(dtype));
-    std::normal_distribution<float> normal;
-    for (int i = 0; i < kPatternSize; ++i) {
-      if (dtype == DType::kFp8) {
-        pattern[i] = static_cast<char>(FloatToE4M3(normal(random_)));
-      } else {
-        StoreElement(pattern.data(), dtype, i, normal(random_));
-      }
-    }
-    Matrix matrix = {nullptr, dtype, rows, cols};
-    matrix.data = Allocate(matrix.size_bytes());
-    for (size_t offset = 0; offset < matrix.size_bytes(); offset += pattern.size()) {
-      backend_->CopyToDevice(static_cast<char*>(matrix.data) + offset, pattern.data(),
-                             std::min(pattern.size(), matrix.size_bytes() - offset));
-    }
-    backend_->Synchronize();
-    return matrix;
-  }
-
-  // The sequences' blocks are scattered over the cache, as they are after a while under load.
-  Batch MakeBatch(const std::vector<Sequences>& groups) {
-    std::vector<int32_t> blocks(kCacheBlocks);
-    std::iota(blocks.begin(), blocks.end(), 0);
-    std::shuffle(blocks.begin(), blocks.end(), random_);
-    std::vector<int32_t> positions, slots, seq_lens, table_starts;
-    std::vector<int32_t> query_starts = {0};
-    Batch batch;
-    int table_start = 0;
-    for (const auto [count, query_len, seq_len] : groups) {
-      for (int seq = 0; seq < count; ++seq) {
-        for (int position = seq_len - query_len; position < seq_len; ++position) {
-          positions.push_back(position);
-          slots.push_back(blocks.at(table_start + position / kBlockSize) * kBlockSize +
-                          position % kBlockSize);
-        }
-        query_starts.push_back(query_starts.back() + query_len);
-        seq_lens.push_back(seq_len);
-        table_starts.push_back(table_start);
-        table_start += CeilDiv(seq_len, kBlockSize);
-      }
-      batch.num_seqs += count;
-      if (query_len == 1) batch.num_decode_seqs += count;
-    }
-    batch.num_tokens = query_starts.back();
-    batch.positions = Upload(positions);
-    batch.slots = Upload(slots);
-    batch.query_starts = Upload(query_starts);
-    batch.seq_lens = Upload(seq_lens);
-    batch.block_table_starts = Upload(table_starts);
-    batch.block_tables = Upload(blocks);
-    return batch;
-  }
-
-  // The time of one call, from a graph of enqueue(0) to enqueue(calls - 1).
-  double Seconds(int calls, const std::function<void(int)>& enqueue) {
-    using Clock = std::chrono::steady_clock;
-    const auto enqueue_all = [&] {
-      for (int call = 0; call < calls; ++call) enqueue(call);
-    };
-    enqueue_all();
-    const std::unique_ptr<Graph> graph = backend_->Capture(enqueue_all);
-    const auto replay = [&](int times) {
-      const Clock::time_point start = Clock::now();
-      for (int i = 0; i < times; ++i) graph->Launch();
-      backend_->Synchronize();
-      return std::chrono::duration<double>(Clock::now() - start).count() / times;
-    };
-    // Enough replays in a row that waking this thread up does not count.
-    replay(1);
-    const auto times = static_cast<int>(std::ceil(0.02 / replay(1)));
-    std::vector<double> samples(5);
-    for (double& sample : samples) sample = replay(times);
-    std::ranges::sort(samples);
-    return samples[samples.size() / 2] / calls;
-  }
-
   // Goes round several weights, since one would stay in L2.
   void TimeLinear(const char* name, int rows, int cols, Activation activation) {
     const bool gated = activation != Activation::kNone && spec_.gated();
@@ -394,11 +280,8 @@ class Bench {
   const ModelSpec spec_;  // The shard's.
   const std::unique_ptr<Checkpoint> checkpoint_;
   NoCollective no_collective_;
-  std::unique_ptr<Backend> backend_;
-  std::vector<Buffer> buffers_;
   std::unique_ptr<Decoder> decoder_;
   KvCache cache_;
-  std::mt19937 random_;
 };
 
 }  // namespace
