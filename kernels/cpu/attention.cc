@@ -190,11 +190,13 @@ struct Softmax {
 // One task of the plan, on one thread.
 class TaskRunner {
  public:
-  TaskRunner(const AttentionArgs& args, const AttentionTask& task, AttentionScratch& scratch)
+  TaskRunner(const AttentionArgs& args, int value_dim, const AttentionTask& task,
+             AttentionScratch& scratch)
       : args_(args),
         task_(task),
         scratch_(scratch),
         head_dim_(args.cache.head_dim),
+        value_dim_(value_dim),
         group_size_(args.num_heads / args.cache.num_kv_heads),
         rows_(task.num_tokens * group_size_) {}
 
@@ -206,8 +208,8 @@ class TaskRunner {
       AttendToSegment(task_.first_segment, Partial(partials, task_.partial));
       return;
     }
-    const Softmax total(scratch_.total.data(), rows_, head_dim_);
-    const Softmax part(scratch_.segment.data(), rows_, head_dim_);
+    const Softmax total(scratch_.total.data(), rows_, value_dim_);
+    const Softmax part(scratch_.segment.data(), rows_, value_dim_);
     total.Clear();
     const int first_segment = FirstVisible(task_.first_position) / kSegmentTokens;
     for (int segment = first_segment; segment < task_.num_segments; ++segment) {
@@ -218,7 +220,7 @@ class TaskRunner {
   }
 
   void MergePartials(float* partials) {
-    const Softmax total(scratch_.total.data(), rows_, head_dim_);
+    const Softmax total(scratch_.total.data(), rows_, value_dim_);
     total.Clear();
     for (int i = 0; i < task_.num_segments; ++i) total.Merge(Partial(partials, task_.partial + i));
     WriteOutput(total);
@@ -232,7 +234,7 @@ class TaskRunner {
   }
 
   Softmax Partial(float* partials, int index) const {
-    return {partials + index * SoftmaxFloats(rows_, head_dim_), rows_, head_dim_};
+    return {partials + index * SoftmaxFloats(rows_, value_dim_), rows_, value_dim_};
   }
 
   int FirstVisible(int position) const {
@@ -276,7 +278,9 @@ class TaskRunner {
       const int block = blocks[position / kBlockSize];
       const int64_t offset = position % kBlockSize * head_dim_;
       keys[i] = CachedHead(cache.KeyOffset(block, task_.kv_head) + offset, 2 * i);
-      values[i] = CachedHead(cache.ValueOffset(block, task_.kv_head) + offset, 2 * i + 1);
+      values[i] = cache.latent
+                      ? keys[i]
+                      : CachedHead(cache.ValueOffset(block, task_.kv_head) + offset, 2 * i + 1);
     }
     TransposeKeys(keys, head_dim_, scratch_.keys.data());
 
@@ -289,6 +293,7 @@ class TaskRunner {
                       .depth = head_dim_,
                       .c = scores,
                       .cols = kChunkTokens});
+      if (args_.softcap != 0) CapSoftly(scores, rows * kChunkTokens, args_.softcap);
       for (int i = 0; i < rows; ++i) {
         const int position = task_.first_position + (row + i) / group_size_;
         softmax.Weigh(row + i, std::max(begin, FirstVisible(position) - start),
@@ -298,8 +303,8 @@ class TaskRunner {
                       .a_stride = kChunkTokens,
                       .b_rows = values + begin,
                       .depth = end - begin,
-                      .c = softmax.outputs + row * head_dim_,
-                      .cols = head_dim_});
+                      .c = softmax.outputs + row * value_dim_,
+                      .cols = value_dim_});
     }
   }
 
@@ -307,7 +312,7 @@ class TaskRunner {
     for (int row = 0; row < rows_; ++row) {
       // Only padding has no mass.
       const float factor = total.masses[row] == 0 ? 0.0F : 1 / total.masses[row];
-      Scale(total.outputs + row * head_dim_, factor, head_dim_, HeadOf(args_.out, row));
+      Scale(total.outputs + row * value_dim_, factor, value_dim_, HeadOf(args_.out, row));
     }
   }
 
@@ -315,18 +320,19 @@ class TaskRunner {
   const AttentionTask& task_;
   AttentionScratch& scratch_;
   int head_dim_;
+  int value_dim_;
   int group_size_;
   int rows_;
 };
 
-void Attend(const AttentionArgs& args, const AttentionTask& task, AttentionScratch& scratch,
-            float* partials) {
-  TaskRunner(args, task, scratch).Attend(partials);
+void Attend(const AttentionArgs& args, int value_dim, const AttentionTask& task,
+            AttentionScratch& scratch, float* partials) {
+  TaskRunner(args, value_dim, task, scratch).Attend(partials);
 }
 
-void MergePartials(const AttentionArgs& args, const AttentionTask& task, AttentionScratch& scratch,
-                   float* partials) {
-  TaskRunner(args, task, scratch).MergePartials(partials);
+void MergePartials(const AttentionArgs& args, int value_dim, const AttentionTask& task,
+                   AttentionScratch& scratch, float* partials) {
+  TaskRunner(args, value_dim, task, scratch).MergePartials(partials);
 }
 
 }  // namespace
@@ -351,11 +357,12 @@ AttentionScratch::AttentionScratch(int rows, int head_dim)
   for (int i = 0; i < head_dim; ++i) key_rows.push_back(&keys[i * kChunkTokens]);
 }
 
-PagedAttention::PagedAttention(const OpShapes& shapes, ThreadPool& pool)
+PagedAttention::PagedAttention(const OpShapes& shapes, int value_dim, ThreadPool& pool)
     : pool_(pool),
       num_kv_heads_(shapes.num_kv_heads),
       group_size_(shapes.num_heads / shapes.num_kv_heads),
-      head_dim_(shapes.head_dim) {
+      head_dim_(shapes.head_dim),
+      value_dim_(value_dim) {
   for (int thread = 0; thread < pool.num_threads(); ++thread) {
     scratch_.push_back(
         std::make_unique<AttentionScratch>(MaxTaskTokens(group_size_) * group_size_, head_dim_));
@@ -364,7 +371,7 @@ PagedAttention::PagedAttention(const OpShapes& shapes, ThreadPool& pool)
 
 void PagedAttention::Plan(const Batch& batch) {
   PlanAttention(batch, num_kv_heads_, group_size_, plan_);
-  const size_t size = plan_.num_partials * SoftmaxFloats(group_size_, head_dim_);
+  const size_t size = plan_.num_partials * SoftmaxFloats(group_size_, value_dim_);
   if (size > partials_.size()) partials_.resize(size);
 }
 
@@ -373,10 +380,12 @@ void PagedAttention::Run(const AttentionArgs& args) {
         args.num_heads == num_kv_heads_ * group_size_)
       << "attention was prepared for other heads";
   pool_.ParallelFor(std::ssize(plan_.tasks), [&](int i, int thread) {
-    HWY_DYNAMIC_DISPATCH(Attend)(args, plan_.tasks[i], *scratch_[thread], partials_.data());
+    HWY_DYNAMIC_DISPATCH(Attend)(args, value_dim_, plan_.tasks[i], *scratch_[thread],
+                                 partials_.data());
   });
   pool_.ParallelFor(std::ssize(plan_.merges), [&](int i, int thread) {
-    HWY_DYNAMIC_DISPATCH(MergePartials)(args, plan_.merges[i], *scratch_[thread], partials_.data());
+    HWY_DYNAMIC_DISPATCH(MergePartials)(args, value_dim_, plan_.merges[i], *scratch_[thread],
+                                        partials_.data());
   });
 }
 

@@ -44,8 +44,9 @@ struct AttentionScratch {
 
 class PagedAttention {
  public:
-  // `pool` must outlive this.
-  PagedAttention(const OpShapes& shapes, ThreadPool& pool);
+  // `pool` must outlive this. A head's output is its first `value_dim` elements, which are fewer
+  // than head_dim only with a latent cache. The output may then replace the queries.
+  PagedAttention(const OpShapes& shapes, int value_dim, ThreadPool& pool);
 
   void Plan(const Batch& batch);
   void Run(const AttentionArgs& args);
@@ -55,6 +56,7 @@ class PagedAttention {
   int num_kv_heads_;
   int group_size_;
   int head_dim_;
+  int value_dim_;
   AttentionPlan plan_;
   // The results of split tasks. Grows to the largest plan.
   hwy::AlignedVector<float> partials_;

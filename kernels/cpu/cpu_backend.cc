@@ -35,6 +35,21 @@ std::string_view InstructionSetName() {
   return cpu::EnableAmx() ? "AVX-512 and AMX" : "AVX-512";
 }
 
+absl::Status CheckHeads(const OpShapes& shapes) {
+  if (shapes.head_dim <= 0 || shapes.head_dim % cpu::kHeadDimMultiple != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the CPU back end needs a head_dim that is a multiple of ",
+                     cpu::kHeadDimMultiple, ", not ", shapes.head_dim));
+  }
+  if (shapes.num_heads <= 0 || shapes.num_kv_heads <= 0 ||
+      shapes.num_heads % shapes.num_kv_heads != 0) {
+    return absl::InvalidArgumentError(absl::StrCat(shapes.num_heads,
+                                                   " attention heads cannot share ",
+                                                   shapes.num_kv_heads, " KV heads evenly"));
+  }
+  return absl::OkStatus();
+}
+
 void CopyBlocksNow(const CopyBlocksArgs& args) {
   const KvPool& pool = args.pool;
   for (const BlockCopy& copy : args.copies) {
@@ -69,20 +84,12 @@ class CpuBackend final : public Backend {
   MemoryInfo memory() const override { return cpu::ReadHostMemory(); }
 
   absl::Status Prepare(const OpShapes& shapes) override {
-    if (shapes.head_dim <= 0 || shapes.head_dim % cpu::kHeadDimMultiple != 0) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the CPU back end needs a head_dim that is a multiple of ",
-                       cpu::kHeadDimMultiple, ", not ", shapes.head_dim));
-    }
-    if (shapes.num_heads <= 0 || shapes.num_kv_heads <= 0 ||
-        shapes.num_heads % shapes.num_kv_heads != 0) {
-      return absl::InvalidArgumentError(absl::StrCat(shapes.num_heads,
-                                                     " attention heads cannot share ",
-                                                     shapes.num_kv_heads, " KV heads evenly"));
+    if (!shapes.latent_attention) {
+      ABSL_RETURN_IF_ERROR(CheckHeads(shapes));
+      attention_.emplace(shapes, shapes.head_dim, pool_);
     }
     random_dtype_ = shapes.dtype;
     kv_dtype_ = shapes.fp8_kv_cache ? DType::kFp8 : DType::kF32;
-    attention_.emplace(shapes, pool_);
     const cpu::OpContext context = {shapes, stream_, pool_};
     mixture_ops_ = cpu::CreateMixtureOps(context);
     latent_ops_ = cpu::CreateLatentOps(context);
@@ -146,8 +153,10 @@ class CpuBackend final : public Backend {
     stream_.Enqueue([this, args] { cpu::AddNorm(args, pool_); });
   }
   void Linear(const LinearArgs& args) override {
-    stream_.Enqueue(
-        [this, args] { cpu::Linear(args, static_cast<float*>(linear_workspace_.get()), pool_); });
+    stream_.Enqueue([this, args] {
+      cpu::Linear(args, static_cast<float*>(linear_workspace_.get()), pool_);
+      if (args.softcap != 0) cpu::CapSoftly(args.out, args.softcap, pool_);
+    });
   }
   void RopeStore(const RopeStoreArgs& args) override {
     stream_.Enqueue([this, args] { cpu::RopeStore(args, pool_); });

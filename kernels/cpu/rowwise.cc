@@ -45,6 +45,13 @@ void Normalize(float* x, int size, float center, float epsilon, const float* gai
   }
 }
 
+// `sum` may be either input.
+void Add(const float* a, const float* b, int size, float* sum) {
+  for (int i = 0; i < size; i += kLanes) {
+    StoreUpTo(hn::Add(LoadUpTo(a + i, size - i), LoadUpTo(b + i, size - i)), sum + i, size - i);
+  }
+}
+
 void AddNormRow(const AddNormArgs& args, int row) {
   const int size = args.out.cols;
   const int source_row = args.row_indices == nullptr ? row : args.row_indices[row];
@@ -54,24 +61,28 @@ void AddNormRow(const AddNormArgs& args, int row) {
     std::copy_n(residual, size, out);
   } else {
     const float* delta = RowOf(args.delta, source_row);
-    for (int i = 0; i < size; i += kLanes) {
-      const Floats sum = hn::Add(LoadUpTo(residual + i, size - i), LoadUpTo(delta + i, size - i));
-      StoreUpTo(sum, out + i, size - i);
+    if (args.delta_gain != nullptr) {
+      std::copy_n(delta, size, out);
+      Normalize(out, size, /*center=*/0, args.epsilon, args.delta_gain, nullptr);
+      delta = out;
     }
-    if (args.row_indices == nullptr) std::copy_n(out, size, residual);
+    Add(residual, delta, size, out);
+    if (args.row_indices != nullptr) {
+      if (args.norm_before_add) std::copy_n(residual, size, out);
+    } else if (args.norm_before_add) {
+      std::swap_ranges(out, out + size, residual);
+    } else {
+      std::copy_n(out, size, residual);
+    }
   }
   const float center = args.kind == NormKind::kLayer ? Mean(out, size) : 0.0F;
   Normalize(out, size, center, args.epsilon, args.gain, args.bias);
 }
 
-// Normalises and rotates one query or key head in place.
-void EncodeHead(const RopeStoreArgs& args, int token, const float* gain, float* head) {
-  const int head_dim = args.cache.head_dim;
-  if (gain != nullptr) Normalize(head, head_dim, /*center=*/0, args.epsilon, gain, nullptr);
-  if (args.cos_sin == nullptr) return;
-
-  const int half = head_dim / 2;
-  const float* cos_sin = args.cos_sin + int64_t{args.batch.positions[token]} * head_dim;
+// Turns the first `rotary_dim` elements of `head` by the angles of `position`.
+void Rotate(const float* table, int64_t position, int rotary_dim, float* head) {
+  const int half = rotary_dim / 2;
+  const float* cos_sin = table + position * rotary_dim;
   for (int i = 0; i < half; i += kLanes) {
     const int count = half - i;
     const Floats cos = LoadUpTo(cos_sin + i, count);
@@ -81,6 +92,15 @@ void EncodeHead(const RopeStoreArgs& args, int token, const float* gain, float* 
     StoreUpTo(hn::NegMulAdd(y, sin, hn::Mul(x, cos)), head + i, count);
     StoreUpTo(hn::MulAdd(x, sin, hn::Mul(y, cos)), head + half + i, count);
   }
+}
+
+// Normalises and rotates one query or key head in place.
+void EncodeHead(const RopeStoreArgs& args, int token, const float* gain, float* head) {
+  const int head_dim = args.cache.head_dim;
+  if (gain != nullptr) Normalize(head, head_dim, /*center=*/0, args.epsilon, gain, nullptr);
+  if (args.cos_sin == nullptr) return;
+  const int rotary_dim = args.rotary_dim == 0 ? head_dim : args.rotary_dim;
+  Rotate(args.cos_sin, args.batch.positions[token], rotary_dim, head);
 }
 
 // `offset` is in elements of the cache.
@@ -122,6 +142,34 @@ void RopeStoreRow(const RopeStoreArgs& args, int token) {
   }
 }
 
+void LatentStoreRow(const LatentAttentionArgs& args, const Matrix& absorbed, int token) {
+  const LatentShape& shape = args.shape;
+  const int head_dim = args.cache.head_dim;
+  const int position = args.batch.positions[token];
+  for (int head = 0; head < shape.num_heads; ++head) {
+    const float* query = RowOf(args.queries, token) + head * (shape.key_dim + shape.rotary_dim);
+    float* rotated = RowOf(absorbed, token) + head * head_dim + shape.latent_dim;
+    std::copy_n(query + shape.key_dim, shape.rotary_dim, rotated);
+    Rotate(args.cos_sin, position, shape.rotary_dim, rotated);
+  }
+
+  const int slot = args.batch.slots[token];
+  if (slot < 0) return;
+  const float* given = RowOf(args.latents, token) + args.latent_col;
+  absl::FixedArray<float, 1024> entry(given, given + head_dim);
+  Normalize(entry.data(), shape.latent_dim, /*center=*/0, args.epsilon, args.latent_gain, nullptr);
+  Rotate(args.cos_sin, position, shape.rotary_dim, entry.data() + shape.latent_dim);
+  StoreHead(entry.data(), args.cache, int64_t{slot} * head_dim);
+}
+
+void CapRow(float* x, int size, float softcap) {
+  const Floats reciprocal = Splat(1 / softcap);
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats tanh = hn::Tanh(kFloats, hn::Mul(LoadUpTo(x + i, size - i), reciprocal));
+    StoreUpTo(hn::Mul(tanh, Splat(softcap)), x + i, size - i);
+  }
+}
+
 }  // namespace
 }  // namespace baton::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -132,6 +180,8 @@ namespace {
 
 HWY_EXPORT(AddNormRow);
 HWY_EXPORT(RopeStoreRow);
+HWY_EXPORT(LatentStoreRow);
+HWY_EXPORT(CapRow);
 
 // Calls `function` for each row of `matrix`, in tasks large enough to be worth handing to a thread.
 void ForEachRow(const Matrix& matrix, ThreadPool& pool, absl::FunctionRef<void(int)> function) {
@@ -156,6 +206,7 @@ void Embed(const EmbedArgs& args, ThreadPool& pool) {
     std::fill_n(out, args.out.cols, 0.0F);
     const int entry = args.token_table[args.token_indices[row]] - args.first_token;
     if (entry >= 0 && entry < args.table.rows) AddRow(args.table, entry, out);
+    for (int col = 0; args.scale != 1 && col < args.out.cols; ++col) out[col] *= args.scale;
     if (args.position_table.data != nullptr) {
       AddRow(args.position_table, args.positions[row], out);
     }
@@ -168,6 +219,26 @@ void AddNorm(const AddNormArgs& args, ThreadPool& pool) {
 
 void RopeStore(const RopeStoreArgs& args, ThreadPool& pool) {
   ForEachRow(args.qkv, pool, [&](int row) { HWY_DYNAMIC_DISPATCH(RopeStoreRow)(args, row); });
+}
+
+void LatentStore(const LatentAttentionArgs& args, const Matrix& absorbed, ThreadPool& pool) {
+  ForEachRow(absorbed, pool,
+             [&](int row) { HWY_DYNAMIC_DISPATCH(LatentStoreRow)(args, absorbed, row); });
+}
+
+void CapSoftly(float* x, int size, float softcap) {
+  HWY_DYNAMIC_DISPATCH(CapRow)(x, size, softcap);
+}
+
+void CapSoftly(const Matrix& matrix, float softcap, ThreadPool& pool) {
+  // Logits are few rows, and long ones.
+  constexpr int64_t kTaskElements = 8192;
+  const int64_t size = int64_t{matrix.rows} * matrix.cols;
+  pool.ParallelFor(static_cast<int>(CeilDiv(size, kTaskElements)), [&](int task, int /*thread*/) {
+    const int64_t start = task * kTaskElements;
+    CapSoftly(RowOf(matrix, 0) + start, static_cast<int>(std::min(kTaskElements, size - start)),
+              softcap);
+  });
 }
 
 }  // namespace baton::cpu

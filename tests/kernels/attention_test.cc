@@ -49,7 +49,8 @@ class AttentionTest : public OpTest {
                          .cache = heads_.AsCache(cache.view()),
                          .num_heads = heads_.num_heads,
                          .scale = scale_,
-                         .sliding_window = window});
+                         .sliding_window = window,
+                         .softcap = softcap_});
   }
 
   // Plans once, as a step does, then attends twice in a row with each window.
@@ -70,7 +71,7 @@ class AttentionTest : public OpTest {
       Enqueue(second, device_qkv, device_batch, device_cache, window);
 
       const ExpectedMatrix expected =
-          ReferenceAttention(qkv, cache, batch, heads_, scale_, window, dtype());
+          ReferenceAttention(qkv, cache, batch, heads_, scale_, window, dtype(), softcap_);
       const absl::Status first_call = Compare(first.Read(), expected);
       ABSL_EXPECT_OK(first_call);
       if (first_call.ok()) {
@@ -91,6 +92,7 @@ class AttentionTest : public OpTest {
 
   Heads heads_;
   float scale_ = 0;
+  float softcap_ = 0;
 };
 BATON_INSTANTIATE_OP_TEST(AttentionTest, AllKernelChoices());
 
@@ -229,6 +231,28 @@ TEST_P(AttentionTest, ReadsAnFp8Cache) {
   Check({.decodes = {40}, .prefills = std::vector<PrefillShape>(140, {1, 2})});
 }
 
+TEST_P(AttentionTest, CapsScores) {
+  // The first bends every score; the second is Gemma 2's.
+  for (const float softcap : {3.0F, 50.0F}) {
+    softcap_ = softcap;
+    fp8_kv_cache_ = softcap == 3;
+    for (const Heads& heads : kSmallHeads) {
+      Use(heads);
+      Check({.decodes = {1, 17, 0, 700}, .prefills = {{17, 0}, {70, 130}}}, {0, 20});
+    }
+  }
+}
+
+TEST_P(AttentionTest, TakesHeadSizesThatAreNotTheUsualPowersOfTwo) {
+  for (const bool fp8 : {false, true}) {
+    fp8_kv_cache_ = fp8;
+    for (const Heads& heads : {Heads{20, 1, 32}, Heads{2, 2, 80}, Heads{6, 2, 96}}) {
+      Use(heads);
+      Check({.decodes = {1, 17, 0, 900}, .prefills = {{17, 0}, {1, 40}, {70, 130}}}, {0, 20});
+    }
+  }
+}
+
 class OddAttentionTest : public AttentionTest {};
 BATON_INSTANTIATE_OP_TEST(OddAttentionTest, CpuBackends());
 
@@ -276,6 +300,7 @@ BATON_INSTANTIATE_OP_TEST(InvariantAttentionTest, InvariantBackends());
 
 TEST_P(InvariantAttentionTest, OutputsDependOnNeitherChunkingNorThreads) {
   for (const Heads& heads : kSmallHeads) CheckChunks(heads);
+  CheckChunks({2, 1, 80});
   if (GetParam().cpu_target != 0) CheckChunks({6, 2, 72});
   fp8_kv_cache_ = true;
   CheckChunks(kSmallHeads[1]);

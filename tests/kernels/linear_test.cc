@@ -28,11 +28,13 @@ struct LinearCase {
   bool gated = false;
   bool float_out = false;
   float in_stddev = 2;  // The products' too.
+  float softcap = 0;
 };
 
 class LinearTest : public OpTest {
  protected:
-  HostMatrix Run(const LinearInputs& inputs, const Weight& weight, DType out_dtype) {
+  HostMatrix Run(const LinearInputs& inputs, const Weight& weight, DType out_dtype,
+                 float softcap = 0) {
     const int rows = inputs.in.rows;
     const bool needs_scratch = inputs.activation != Activation::kNone;
     const DeviceMatrix in(backend(), dtype(), inputs.in);
@@ -45,7 +47,8 @@ class LinearTest : public OpTest {
                       .bias = bias.data(),
                       .activation = inputs.activation,
                       .gated = inputs.gated,
-                      .scratch = scratch.view().data});
+                      .scratch = scratch.view().data,
+                      .softcap = softcap});
     return out.Read();
   }
 
@@ -66,8 +69,9 @@ class LinearTest : public OpTest {
     const DType out_dtype = test.float_out ? DType::kF32 : dtype();
     for (const int rows : test.row_counts) {
       inputs.in = random_.Normals(rows, test.cols, dtype(), test.in_stddev);
-      ABSL_EXPECT_OK(
-          Compare(Run(inputs, loaded.weight, out_dtype), ReferenceLinear(inputs, out_dtype)))
+      ExpectedMatrix expected = ReferenceLinear(inputs, out_dtype);
+      if (test.softcap != 0) CapSoftly(expected, test.softcap);
+      ABSL_EXPECT_OK(Compare(Run(inputs, loaded.weight, out_dtype, test.softcap), expected))
           << absl::StrFormat("M %d, N %d, K %d, %s layout %d, bias %v, activation %d, gated %v",
                              rows, inputs.weight.rows, test.cols, NameOf(parts[0].dtype),
                              parts[0].layout, test.bias, test.activation, test.gated);
@@ -117,6 +121,17 @@ TEST_P(LinearTest, WritesFloatLogitsOfOddWidth) {
   Check({.row_counts = kRowCounts, .cols = 64, .parts = {{1001}}, .float_out = true});
   Check({.row_counts = kFewRowCounts, .cols = 576, .parts = {{1001}}, .float_out = true});
   Check({.row_counts = {1, 3}, .cols = 64, .parts = {{50257}}, .float_out = true});
+}
+
+TEST_P(LinearTest, CapsLogits) {
+  for (const float stddev : {0.1F, 30.0F, 3000.0F}) {
+    Check({.row_counts = kFewRowCounts,
+           .cols = 64,
+           .parts = {{1001}},
+           .float_out = true,
+           .in_stddev = stddev,
+           .softcap = 30});
+  }
 }
 
 TEST_P(LinearTest, AddsBias) {

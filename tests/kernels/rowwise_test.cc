@@ -2,11 +2,14 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_matchers.h"
 #include "absl/strings/str_format.h"
 #include "gmock/gmock.h"
+#include "kernels/formats/named_encodings.h"
+#include "kernels/formats/random_matrix.h"
 #include "tests/kernels/op_test.h"
 #include "tests/kernels/support/device_array.h"
 #include "tests/kernels/support/reference.h"
@@ -16,7 +19,8 @@ namespace {
 
 class EmbedTest : public OpTest {
  protected:
-  void Check(int rows, int cols, DType table_dtype, bool with_positions, int first_token = 0) {
+  void Check(int rows, int cols, DType table_dtype, bool with_positions, int first_token = 0,
+             float scale = 1) {
     SCOPED_TRACE(absl::StrFormat("%d x %d from %s", rows, cols, NameOf(table_dtype)));
     constexpr int kVocabulary = 1001;
     constexpr int kNumPositions = 70;
@@ -46,7 +50,8 @@ class EmbedTest : public OpTest {
                      .token_indices = device_indices.data(),
                      .position_table = with_positions ? position_weight.weight : Weight(),
                      .positions = with_positions ? device_positions.data() : nullptr,
-                     .first_token = first_token});
+                     .first_token = first_token,
+                     .scale = scale});
 
     HostMatrix expected =
         GatherRows(GatherRows(StackParts(backend(), table), token_table), indices);
@@ -54,6 +59,7 @@ class EmbedTest : public OpTest {
       const int entry = token_table[indices[row]] - first_token;
       if (entry < 0 || entry >= held.rows) std::ranges::fill(expected[row], 0);
     }
+    for (float& value : expected.values) value = RoundTo(dtype(), value * scale);
     if (with_positions) {
       const HostMatrix added = GatherRows(StackParts(backend(), position_table), positions);
       expected = RoundedSum(expected, added, dtype());
@@ -79,6 +85,34 @@ TEST_P(EmbedTest, GivesZerosForTheTokensOfOtherShards) {
   Check(40, 72, DType::kBF16, /*with_positions=*/true, /*first_token=*/300);
 }
 
+TEST_P(EmbedTest, Scales) {
+  Check(40, 1152, DType::kBF16, /*with_positions=*/false, /*first_token=*/300, /*scale=*/33.94F);
+}
+
+TEST_P(EmbedTest, ScalesAQuantizedTable) {
+  constexpr int kRows = 70;
+  constexpr int kCols = 256;
+  constexpr float kScale = 33.94F;
+  const auto matrix = RandomQuantizedMatrix(kMxfp4Encoding, kRows, kCols, /*seed=*/1);
+  const absl::StatusOr<LoadedWeight> table = backend().LoadWeight(
+      {.parts = {{.rows = kRows, .quantized = matrix}}, .cols = kCols, .is_table = true});
+  ABSL_ASSERT_OK(table);
+  const DeviceArray indices(backend(), random_.Permutation(kRows));
+  const auto embed = [&](float scale) {
+    const DeviceMatrix out(backend(), dtype(), kRows, kCols);
+    backend().Embed({.out = out.view(),
+                     .table = table->weight,
+                     .token_table = indices.data(),
+                     .token_indices = indices.data(),
+                     .scale = scale});
+    return out.Read();
+  };
+  HostMatrix expected = embed(1);
+  ASSERT_GT(std::ranges::max(expected.values), 0);
+  for (float& value : expected.values) value = RoundTo(dtype(), value * kScale);
+  ABSL_EXPECT_OK(Compare(embed(kScale), ExpectedMatrix(expected)));
+}
+
 struct NormCase {
   NormKind kind = NormKind::kRms;
   int rows = 0;
@@ -88,10 +122,34 @@ struct NormCase {
   std::vector<int32_t> row_indices;
   float stddev = 1;
   float mean = 0.5F;
+  bool delta_gain = false;
+  bool norm_before_add = false;
 };
 
 class AddNormTest : public OpTest {
  protected:
+  // The back end's residual + Normalize(delta), whose last bit the reference cannot tell.
+  HostMatrix CheckedSum(const HostMatrix& residual, const HostMatrix& delta,
+                        const NormInputs& norm) {
+    const DeviceMatrix sum(backend(), dtype(), residual);
+    const DeviceMatrix device_delta(backend(), dtype(), delta);
+    const DeviceArray gain(backend(), norm.gain);
+    const DeviceMatrix unused(backend(), dtype(), delta.rows, delta.cols);
+    backend().AddNorm({.out = unused.view(),
+                       .residual = sum.view(),
+                       .delta = device_delta.view(),
+                       .gain = gain.data(),
+                       .epsilon = norm.epsilon,
+                       .delta_gain = gain.data()});
+    ExpectedMatrix expected = ReferenceNorm(delta, norm, DType::kF32);
+    for (size_t i = 0; i < expected.cells.size(); ++i) {
+      expected.cells[i].value += residual.values[i];
+      expected.cells[i] = expected.cells[i].RoundedTo(DType::kF32).RoundedTo(dtype());
+    }
+    ABSL_EXPECT_OK(Compare(sum.Read(), expected));
+    return sum.Read();
+  }
+
   void Check(const NormCase& test) {
     SCOPED_TRACE(absl::StrFormat(
         "%s norm of %d x %d", test.kind == NormKind::kRms ? "RMS" : "layer", test.rows, test.cols));
@@ -103,14 +161,19 @@ class AddNormTest : public OpTest {
                           .bias = random_.Floats(test.bias ? test.cols : 0, 1),
                           .epsilon = 1e-5F};
     const bool gathers = !test.row_indices.empty();
-    const HostMatrix sum = test.delta ? RoundedSum(residual, delta, dtype()) : residual;
-    const HostMatrix x = gathers ? GatherRows(sum, test.row_indices) : sum;
+    const NormInputs delta_norm{.gain = random_.Floats(test.delta_gain ? test.cols : 0, 0.5F, 2),
+                                .epsilon = norm.epsilon};
+    HostMatrix sum = test.delta ? RoundedSum(residual, delta, dtype()) : residual;
+    if (test.delta && test.delta_gain) sum = CheckedSum(residual, delta, delta_norm);
+    HostMatrix x = test.norm_before_add ? residual : sum;
+    if (gathers) x = GatherRows(x, test.row_indices);
 
     const DeviceMatrix device_residual(backend(), dtype(), residual);
     const DeviceMatrix device_delta(backend(), dtype(), delta);
     const DeviceArray row_indices(backend(), test.row_indices);
     const DeviceArray gain(backend(), norm.gain);
     const DeviceArray bias(backend(), norm.bias);
+    const DeviceArray delta_gain(backend(), delta_norm.gain);
     const DeviceMatrix out(backend(), dtype(), x.rows, x.cols);
     backend().AddNorm({.out = out.view(),
                        .residual = device_residual.view(),
@@ -119,7 +182,9 @@ class AddNormTest : public OpTest {
                        .kind = norm.kind,
                        .gain = gain.data(),
                        .bias = bias.data(),
-                       .epsilon = norm.epsilon});
+                       .epsilon = norm.epsilon,
+                       .delta_gain = delta_gain.data(),
+                       .norm_before_add = test.norm_before_add});
 
     ABSL_EXPECT_OK(Compare(out.Read(), ReferenceNorm(x, norm, dtype())));
     ABSL_EXPECT_OK(Compare(device_residual.Read(), ExpectedMatrix(gathers ? residual : sum)));
@@ -144,6 +209,20 @@ TEST_P(AddNormTest, HonoursEachOption) {
   }
 }
 
+TEST_P(AddNormTest, NormalisesTheDeltaOrTheResidualAlone) {
+  for (NormCase test :
+       std::vector<NormCase>{{.rows = 5, .cols = 72, .stddev = 20},
+                             {.kind = NormKind::kLayer, .rows = 3, .cols = 5128, .bias = true},
+                             {.rows = 9, .cols = 2304, .row_indices = {8, 0, 0}},
+                             {.rows = 2, .cols = 576, .delta = false}}) {
+    for (const int options : {1, 2, 3}) {
+      test.delta_gain = (options & 1) != 0;
+      test.norm_before_add = (options & 2) != 0;
+      Check(test);
+    }
+  }
+}
+
 TEST_P(AddNormTest, HandlesExtremeScales) {
   for (const NormKind kind : {NormKind::kRms, NormKind::kLayer}) {
     // Epsilon outweighs the variance; then all is zero; then the squares overflow float16.
@@ -155,19 +234,8 @@ TEST_P(AddNormTest, HandlesExtremeScales) {
 
 class RopeStoreTest : public OpTest {
  protected:
-  static HostMatrix CosSinTable(int num_positions, int head_dim) {
-    HostMatrix table(num_positions, head_dim);
-    for (int i = 0; i < head_dim / 2; ++i) {
-      const double frequency = std::pow(10000.0, -2.0 * i / head_dim);
-      for (int position = 0; position < num_positions; ++position) {
-        table[position][i] = std::cos(position * frequency);
-        table[position][head_dim / 2 + i] = std::sin(position * frequency);
-      }
-    }
-    return table;
-  }
-
-  void Check(const Heads& heads, const BatchShape& shape, bool normalise, bool rotate) {
+  void Check(const Heads& heads, const BatchShape& shape, bool normalise, bool rotate,
+             int rotary_dim = 0) {
     SCOPED_TRACE(absl::StrFormat("%d/%d heads of %d, normalise %v, rotate %v", heads.num_heads,
                                  heads.num_kv_heads, heads.head_dim, normalise, rotate));
     const HostBatch batch(shape, random_);
@@ -175,7 +243,7 @@ class RopeStoreTest : public OpTest {
     const int num_positions = rotate ? std::ranges::max(batch.positions) + 1 : 0;
     const RopeInputs inputs{
         .qkv = random_.Normals(batch.num_tokens(), heads.qkv_cols(), dtype(), 0.1F),
-        .cos_sin = CosSinTable(num_positions, heads.head_dim),
+        .cos_sin = CosSinTable(num_positions, rotary_dim == 0 ? heads.head_dim : rotary_dim),
         .query_gain = random_.Floats(gain_size, 0.5F, 1),
         .key_gain = random_.Floats(gain_size, 0.5F, 2),
         .epsilon = 1e-3F};
@@ -194,7 +262,8 @@ class RopeStoreTest : public OpTest {
                          .cos_sin = cos_sin.data(),
                          .query_gain = query_gain.data(),
                          .key_gain = key_gain.data(),
-                         .epsilon = inputs.epsilon});
+                         .epsilon = inputs.epsilon,
+                         .rotary_dim = rotary_dim});
 
     RopeOutputs expected = ReferenceRopeStore(inputs, batch, heads, dtype());
     if (fp8_kv_cache_) {
@@ -251,6 +320,22 @@ TEST_P(RopeStoreTest, HandlesOneTokenOfManyHeads) {
   const Heads heads{64, 8, 128};
   Restart(heads);
   Check(heads, {.decodes = {40}}, /*normalise=*/true, /*rotate=*/true);
+}
+
+TEST_P(RopeStoreTest, RotatesAPartOfAnyHead) {
+  const BatchShape shape{.decodes = {17, 0}, .prefills = {{20, 27}}};
+  const std::pair<int, int> sizes[] = {{32, 0}, {32, 8},  {64, 16},  {64, 64},  {80, 0}, {80, 20},
+                                       {96, 0}, {96, 24}, {128, 32}, {128, 96}, {256, 2}};
+  for (const auto& [head_dim, rotary_dim] : sizes) {
+    SCOPED_TRACE(absl::StrFormat("rotary_dim %d", rotary_dim));
+    const Heads heads{5, 1, head_dim};
+    for (const bool normalise : {false, true}) {
+      fp8_kv_cache_ = normalise;
+      Restart(heads);
+      Check(heads, shape, normalise, /*rotate=*/true, rotary_dim);
+      Check(heads, shape, !normalise, /*rotate=*/false, rotary_dim);
+    }
+  }
 }
 
 class OddHeadRopeStoreTest : public RopeStoreTest {};

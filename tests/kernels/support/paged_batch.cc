@@ -80,6 +80,18 @@ void DeviceBatch::Write(const HostBatch& batch) {
   block_tables_.Write(batch.block_tables);
 }
 
+HostMatrix CosSinTable(int num_positions, int rotary_dim) {
+  HostMatrix table(num_positions, rotary_dim);
+  for (int i = 0; i < rotary_dim / 2; ++i) {
+    const double frequency = std::pow(10000.0, -2.0 * i / rotary_dim);
+    for (int position = 0; position < num_positions; ++position) {
+      table[position][i] = std::cos(position * frequency);
+      table[position][rotary_dim / 2 + i] = std::sin(position * frequency);
+    }
+  }
+  return table;
+}
+
 HostMatrix RandomCache(const HostBatch& batch, const Heads& heads, DType dtype, Random& random) {
   HostMatrix cache(heads.CacheRows(batch.num_blocks), heads.head_dim, NAN);
   for (int seq = 0; seq < batch.num_seqs(); ++seq) {

@@ -78,6 +78,9 @@ struct Heads {
   }
 };
 
+// As RopeStoreArgs::cos_sin.
+HostMatrix CosSinTable(int num_positions, int rotary_dim);
+
 // Standard normal keys and values for every token of the batch's sequences, and NaN elsewhere.
 HostMatrix RandomCache(const HostBatch& batch, const Heads& heads, DType dtype, Random& random);
 

@@ -86,7 +86,7 @@ void EncodeHead(std::span<const float> head, const std::vector<float>& gain,
   } else {
     x = Normalize(head, {.gain = gain, .epsilon = inputs.epsilon});
   }
-  const size_t half = head.size() / 2;
+  const size_t half = inputs.cos_sin.cols / 2;
   for (size_t i = 0; inputs.cos_sin.rows > 0 && i < half; ++i) {
     const double cos = inputs.cos_sin[position][i];
     const double sin = inputs.cos_sin[position][half + i];
@@ -106,17 +106,21 @@ struct Context {
   double longest_key = 0;
 };
 
-void Attend(std::span<const float> query, const Context& context, double scale, DType dtype,
-            std::span<Estimate> out) {
+void Attend(std::span<const float> query, const Context& context, double scale, double softcap,
+            DType dtype, std::span<Estimate> out) {
   std::vector<double> weights(context.keys.size());
   for (size_t i = 0; i < weights.size(); ++i) weights[i] = scale * Dot(query, context.keys[i]);
+  if (softcap != 0) {
+    for (double& weight : weights) weight = softcap * std::tanh(weight / softcap);
+  }
   const double maximum = std::ranges::max(weights);
   for (double& weight : weights) weight = std::exp(weight - maximum);
   const double mass = std::accumulate(weights.begin(), weights.end(), 0.0);
 
   // An error in a score is a relative error in its weight, above and below the fraction bar.
   const double score_error =
-      SumError(query.size()) * scale * std::sqrt(Dot(query, query)) * context.longest_key;
+      SumError(query.size()) * scale * std::sqrt(Dot(query, query)) * context.longest_key +
+      kFunctionError * softcap;
   const double relative_error =
       2 * (score_error + kFunctionError + SumError(weights.size()) + UnitRoundoff(dtype));
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -159,6 +163,13 @@ ExpectedMatrix ReferenceNorm(const HostMatrix& x, const NormInputs& norm, DType 
     }
   }
   return out;
+}
+
+void CapSoftly(ExpectedMatrix& matrix, float softcap) {
+  for (Estimate& cell : matrix.cells) {
+    cell.value = softcap * std::tanh(cell.value / softcap);
+    cell.error += kFunctionError * std::abs(cell.value);
+  }
 }
 
 ExpectedMatrix ReferenceLinear(const LinearInputs& inputs, DType out_dtype) {
@@ -212,7 +223,7 @@ RopeOutputs ReferenceRopeStore(const RopeInputs& inputs, const HostBatch& batch,
 
 ExpectedMatrix ReferenceAttention(const HostMatrix& qkv, const HostMatrix& cache,
                                   const HostBatch& batch, const Heads& heads, float scale,
-                                  int sliding_window, DType dtype) {
+                                  int sliding_window, DType dtype, float softcap) {
   const int head_dim = heads.head_dim;
   const std::vector<double> lengths = RowLengths(cache);
   ExpectedMatrix out(batch.num_tokens(), heads.num_heads * head_dim);
@@ -231,7 +242,7 @@ ExpectedMatrix ReferenceAttention(const HostMatrix& qkv, const HostMatrix& cache
         }
         for (int member = 0; member < heads.group_size(); ++member) {
           const int col = (kv_head * heads.group_size() + member) * head_dim;
-          Attend(qkv[token].subspan(col, head_dim), context, scale, dtype,
+          Attend(qkv[token].subspan(col, head_dim), context, scale, softcap, dtype,
                  out[token].subspan(col, head_dim));
         }
       }

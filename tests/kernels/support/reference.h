@@ -42,12 +42,15 @@ struct LinearInputs {
   HostMatrix product_errors;  // [in.rows][weight.rows]: what quantized arithmetic may add.
 };
 
+// Caps values that are already in float.
+void CapSoftly(ExpectedMatrix& matrix, float softcap);
+
 // The product may be stored in `out_dtype` before the bias and again before the activation.
 ExpectedMatrix ReferenceLinear(const LinearInputs& inputs, DType out_dtype);
 
 struct RopeInputs {
   HostMatrix qkv;
-  HostMatrix cos_sin;
+  HostMatrix cos_sin;  // As wide as the part of a head that is rotated.
   std::vector<float> query_gain;
   std::vector<float> key_gain;
   float epsilon = 0;
@@ -66,6 +69,6 @@ RopeOutputs ReferenceRopeStore(const RopeInputs& inputs, const HostBatch& batch,
 // context. Scores may not.
 ExpectedMatrix ReferenceAttention(const HostMatrix& qkv, const HostMatrix& cache,
                                   const HostBatch& batch, const Heads& heads, float scale,
-                                  int sliding_window, DType dtype);
+                                  int sliding_window, DType dtype, float softcap = 0);
 
 }  // namespace baton
