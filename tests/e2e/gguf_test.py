@@ -234,12 +234,25 @@ def check_against_transformers(model: Model, path: Path, *flags) -> None:
     assert errors.baton <= bound
     assert errors.shortfall <= 2 * bound
 
-    # The bound is tight enough to show one misread block in each row of one matrix.
+    # The typical error is held to the same rule. It is far steadier than the worst.
+    ids = torch.tensor([list(top) for run in runs for top in run.logprobs])
+    reported = torch.tensor([list(top.values()) for run in runs for top in run.logprobs])
+
+    def typical_error(logprobs: torch.Tensor) -> float:
+        return root_mean_square(logprobs - reference_logprobs(model.reference, runs).gather(1, ids))
+
+    typical_bound = max(ROUNDING_ALLOWANCE * typical_error(rounded.gather(1, ids)), CPU_TOLERANCE)
+    print(f"typically by {typical_error(reported):.2e}, bound {typical_bound:.2e}")
+    assert typical_error(reported) <= typical_bound
+
+    # The bounds are tight enough to show one misread block in each row of one matrix.
     matrices = [
         p for name, p in model.reference.named_parameters() if "mlp" in name and p.dim() == 2
     ]
     matrices[-1][:, :32] *= -1
-    assert compare(runs, reference_logprobs(model.reference, runs), rounded).baton > bound
+    worst = compare(runs, reference_logprobs(model.reference, runs), rounded).baton
+    print(f"a misread block: {worst:.2e}, typically {typical_error(reported):.2e}")
+    assert worst > bound or typical_error(reported) > typical_bound
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -113,12 +113,29 @@ class HalfTile {
     return reinterpret_cast<const Words*>(scales_)[8 * index + LaneIndex() / 4];
   }
 
-  // For integer codes whose middle one is zero. The product is exact.
-  __device__ static Terms Centred(uint32_t scale) {
+  static constexpr uint32_t kSigns = 0x80008000;
+
+  // The middle integer code, for each of the two rows.
+  __device__ static constexpr uint32_t Middles() {
     constexpr uint32_t kMiddle =
         kFormat == TileFormat::kIq4 ? 128 : 1 << (kLowBits + kHighBits - 1);
-    return {scale, MultiplyPairs<T>(
-                       scale, 0x80008000 | kMiddle | kMiddle << (16 + LowerRowShift(kFormat)))};
+    return kMiddle | kMiddle << (16 + LowerRowShift(kFormat));
+  }
+
+  // For integer codes whose middle one is zero. The product is exact.
+  __device__ static Terms Centred(uint32_t scale) {
+    return {scale, MultiplyPairs<T>(scale, kSigns | Middles())};
+  }
+
+  // Both terms are larger than the weights that they make, so each is rounded just once, and the
+  // offset gives the middle code back what the scale's rounding took.
+  __device__ static Terms NestedAffine(uint32_t scales, uint32_t mins, uint4 factors) {
+    const uint32_t rest = MultiplyPairs<T>(scales, factors.z);
+    const uint32_t scale = MultiplyAddPairs<T>(scales, factors.x, rest);
+    const uint32_t lost =
+        SubtractPairs<T>(rest, MultiplyAddPairs<T>(scales ^ kSigns, factors.x, scale));
+    const uint32_t small = MultiplyAddPairs<T>(lost, Middles(), MultiplyPairs<T>(mins, factors.w));
+    return {scale, MultiplyAddPairs<T>(mins, factors.y, small)};
   }
 
   __device__ Terms TermsOf(int step) const {
@@ -135,9 +152,8 @@ class HalfTile {
       return Centred(MultiplyPairs<T>(scale, LoadScales<uint2>(2).x));
     } else if constexpr (kScales == TileScales::kNestedAffine) {
       const uint2 words = LoadScales<uint2>(half_);
-      const uint2 factors = LoadScales<uint2>(2);
-      return {MultiplyPairs<T>(Nibbles<T>(words.x >> 4 * step), factors.x),
-              MultiplyPairs<T>(Nibbles<T>(words.y >> 4 * step), factors.y)};
+      return NestedAffine(Nibbles<T>(words.x >> 4 * step), Nibbles<T>(words.y >> 4 * step),
+                          LoadScales<uint4>(1));
     } else {
       return {};
     }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "kernels/float16.h"
 #include "kernels/formats/decode.h"
@@ -100,6 +101,32 @@ class RowPacker {
   // `scale` is in units.
   uint16_t RoundScale(float scale) const { return Round(static_cast<float>(scale * boost_)); }
 
+  float WidenScale(uint16_t bits) const { return static_cast<float>(Widen(bits) * unboost_); }
+
+  // A group's offset and its top code's product are larger than its weights, so rounding them apart
+  // would triple the weights' error. Of three neighbouring scales, each with the offset that suits
+  // it, this takes the pair that is nearest over all codes.
+  std::pair<uint16_t, uint16_t> RoundTogether(float scale, float offset, int num_codes) const {
+    const float middle = static_cast<float>(num_codes - 1) / 2;
+    const float variance = static_cast<float>(num_codes * num_codes - 1) / 12;
+    const uint16_t nearest = RoundScale(scale);
+    std::pair<uint16_t, uint16_t> best;
+    float least = INFINITY;
+    // A neighbour that is not finite has no finite error.
+    for (const int step : {0, -1, 1}) {
+      const auto bits = static_cast<uint16_t>(nearest + step);
+      const float lost = scale - WidenScale(bits);
+      const float wanted = offset + middle * lost;
+      const uint16_t rounded = Round(wanted);
+      const float miss = wanted - Widen(rounded);
+      const float error = miss * miss + variance * lost * lost;
+      if (step != 0 && !(error < least)) continue;
+      least = error;
+      best = {bits, rounded};
+    }
+    return best;
+  }
+
   float Widen(uint16_t bits) const {
     return dtype_ == DType::kBF16 ? Bf16ToFloat(bits) : F16ToFloat(bits);
   }
@@ -162,7 +189,7 @@ class RowPacker {
     groups.clear();
     const int shift = segment_.shape.group_shift;
     const bool has_min = encoding.offset == Offset::kMin;
-    const float middle = has_min ? 0 : static_cast<float>(1 << (encoding.bits - 1));
+    const auto middle = static_cast<float>(1 << (encoding.bits - 1));
     float largest = 0;
     for (int col = 0, i = 0; col < segment_.cols; col += kStepCols << shift) {
       if (encoding.group_size > 0 && col == (i + 1) * encoding.group_size) ++i;
@@ -178,20 +205,25 @@ class RowPacker {
 
     const float unit = UnitFor(largest);
     const float per_unit = 1 / unit;
-    const double unboost = 1 / boost_;
     const int words_per_row = traits_.scales == TileScales::kScale ? 1 : 2;
     for (int step = 0; const Group& group : groups) {
       const int index = 8 * (step % kTileSteps >> shift) + upper_row_;
       uint32_t* words = Words(step * kStepCols, traits_.code_bytes()) + index * words_per_row;
       step += 1 << shift;
+      if (has_min) {
+        const auto [scale, offset] =
+            RoundTogether(group.scale * per_unit, -group.min * per_unit, 1 << encoding.bits);
+        Put(words[0], scale);
+        Put(words[1], offset);
+        continue;
+      }
       const uint16_t scale = RoundScale(group.scale * per_unit);
       Put(words[0], scale);
       if (traits_.scales == TileScales::kZeroPoint) {
         Put(words[1], static_cast<int>(group.zero)
                           << is_lower_ * LowerRowShift(segment_.shape.format));
       } else if (traits_.scales == TileScales::kAffine) {
-        const auto rounded_scale = static_cast<float>(Widen(scale) * unboost);
-        Put(words[1], Round(-group.zero * rounded_scale - group.min * per_unit));
+        Put(words[1], Round(-group.zero * WidenScale(scale)));
       }
     }
     return unit;
@@ -214,10 +246,15 @@ class RowPacker {
         Put(words[step / 2 % 2], (scale + 128) << step % 2 * 8);
       }
       if (step != 0) continue;
-      uint32_t* factors = Words(col, traits_.code_bytes() + kNestedBytes) + 2 * upper_row_;
-      const int block = col / kNestedBlockSize;
-      Put(factors[0], RoundScale(terms.block_scales[block] / unit));
-      if (has_min) Put(factors[1], Round(-terms.block_mins[block] / unit));
+      uint32_t* factors =
+          Words(col, traits_.code_bytes() + kNestedBytes) + (has_min ? 4 : 2) * upper_row_;
+      const float scale_factor = terms.block_scales[col / kNestedBlockSize] / unit;
+      Put(factors[0], RoundScale(scale_factor));
+      if (!has_min) continue;
+      const float min_factor = -terms.block_mins[col / kNestedBlockSize] / unit;
+      Put(factors[1], Round(min_factor));
+      Put(factors[2], RoundScale(scale_factor - WidenScale(RoundScale(scale_factor))));
+      Put(factors[3], Round(min_factor - Widen(Round(min_factor))));
     }
     return unit;
   }
@@ -231,6 +268,7 @@ class RowPacker {
   const int is_lower_;
   const int gap_;
   const double boost_;  // From a scale in units to the stored one.
+  const double unboost_ = 1 / boost_;
 };
 
 float PlainValue(const WeightPart& part, int cols, int64_t row, int col) {

@@ -49,9 +49,11 @@ enum class TileScales : uint8_t {
   // and spares bfloat16 the rounding of zero point times scale.
   kZeroPoint,
   // Groups of 16 have small integers, [half of the tile][row % 8][2 words]; then come the factors
-  // that those multiply, [row % 8][scale, min].
-  kNestedScale,   // The two words are a plane of four 8-bit scales, plus 128.
-  kNestedAffine,  // They are a plane of four 4-bit scales, and one of mins.
+  // that those multiply.
+  kNestedScale,  // The two words are a plane of four 8-bit scales, plus 128; [row % 8][factor, 0].
+  // They are a plane of four 4-bit scales, and one of mins; [row % 8][the factor of each, and what
+  // rounding took from each].
+  kNestedAffine,
 };
 
 struct FormatTraits {
@@ -149,8 +151,9 @@ struct TileShape {
       case TileScales::kZeroPoint:
         return traits.code_bytes() + num_groups() * 8 * 8;
       case TileScales::kNestedScale:
-      case TileScales::kNestedAffine:
         return traits.code_bytes() + kNestedBytes + 8 * 8;
+      case TileScales::kNestedAffine:
+        return traits.code_bytes() + kNestedBytes + 8 * 16;
       case TileScales::kNone:
         break;
     }
