@@ -2,10 +2,11 @@
 // a token's results depend on nothing else in its batch.
 #pragma once
 
-#include <cstddef>
+#include <algorithm>
 #include <cstdint>
 
 #include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 #include "kernels/ops.h"
 #include "kernels/tensor.h"
 
@@ -13,6 +14,9 @@ namespace baton {
 
 inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxExpertsPerToken = 16;
+inline constexpr int kMaxExpertGroups = 32;
+// Added to the sum that a token's weights are divided by, in case that is 0.
+inline constexpr float kRouteWeightEpsilon = 1e-20F;
 
 enum class ExpertScore : uint8_t { kSoftmax, kSigmoid };
 
@@ -33,6 +37,23 @@ struct RoutingRule {
   bool normalize = false;
   float scale = 1;
 };
+
+inline absl::Status CheckRoutingRule(const RoutingRule& rule) {
+  if (rule.num_experts > kMaxExperts || rule.top_k < 1 ||
+      rule.top_k > std::min(rule.num_experts, kMaxExpertsPerToken)) {
+    return absl::InvalidArgumentError(absl::StrCat("a token cannot choose ", rule.top_k, " of ",
+                                                   rule.num_experts, " experts; the limits are ",
+                                                   kMaxExpertsPerToken, " and ", kMaxExperts));
+  }
+  if (rule.num_kept_groups < 1 || rule.num_kept_groups > rule.num_groups ||
+      rule.num_groups > kMaxExpertGroups || rule.num_experts % rule.num_groups != 0 ||
+      rule.num_experts / rule.num_groups < rule.group_top_k) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "a token cannot keep ", rule.num_kept_groups, " of ", rule.num_groups, " equal groups of ",
+        rule.num_experts, " experts; the limit is ", kMaxExpertGroups, " groups"));
+  }
+  return absl::OkStatus();
+}
 
 // Each token's choices, best first. Both are [tokens, top_k].
 struct Routes {
@@ -80,7 +101,7 @@ class MixtureOps {
   virtual ~MixtureOps() = default;
 
   // Refuses what the kernels cannot run, and grows their workspace, which invalidates captured
-  // graphs. Called for each layer's experts before their first op.
+  // graphs. Called for each layer's experts before their first op; with none, it serves Route.
   virtual absl::Status Reserve(const RoutingRule& rule, const ExpertWeights& experts) = 0;
 
   virtual void Route(const RouteArgs& args) = 0;

@@ -90,7 +90,7 @@ class CpuBackend final : public Backend {
     }
     random_dtype_ = shapes.dtype;
     kv_dtype_ = shapes.fp8_kv_cache ? DType::kFp8 : DType::kF32;
-    const cpu::OpContext context = {shapes, stream_, pool_};
+    const cpu::OpContext context = {shapes, *this, stream_, pool_};
     mixture_ops_ = cpu::CreateMixtureOps(context);
     latent_ops_ = cpu::CreateLatentOps(context);
     quantizer_ops_ = cpu::CreateQuantizerOps(context);

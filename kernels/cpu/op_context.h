@@ -11,6 +11,7 @@ namespace baton::cpu {
 
 struct OpContext {
   OpShapes shapes;
+  Backend& backend;
   Stream& stream;
   ThreadPool& pool;  // For ops on the stream.
 };

@@ -255,6 +255,33 @@ void PackPlainPanel(const WeightSource& source, Range rows, DType dtype, const P
 
 }  // namespace
 
+Weight SliceOutputs(const Weight& weight, bool gated, Range outputs, QuantizedLayout& layout) {
+  const int rows_per_output = gated ? 2 : 1;
+  Weight slice = weight;
+  slice.rows = rows_per_output * outputs.count;
+  if (weight.layout == nullptr) {
+    const size_t row_bytes = weight.cols * SizeOf(weight.dtype);
+    slice.data =
+        static_cast<const char*>(weight.data) + row_bytes * rows_per_output * outputs.first;
+    return slice;
+  }
+  const QuantizedLayout& whole = LayoutOf(weight);
+  const Section* section = whole.sections.data();
+  for (; outputs.first >= section->outputs; ++section) outputs.first -= section->outputs;
+  layout.sections.assign(1, *section);
+  layout.sections[0].outputs = outputs.count;
+  const bool shares_input = section->runs.front().input == section->runs.back().input;
+  layout.inputs.resize(shares_input ? 1 : 2);
+  for (int side = 0; PanelRun& run : layout.sections[0].runs) {
+    const int input = shares_input ? 0 : side;
+    layout.inputs[input] = whole.inputs[std::exchange(run.input, input)];
+    run.first_row = side++ * outputs.count;
+    run.start += outputs.first / kPanelRows * run.panel_bytes;
+  }
+  slice.layout = &layout;
+  return slice;
+}
+
 absl::StatusOr<LoadedWeight> PackQuantizedWeight(const WeightSource& source, DType random_dtype,
                                                  ThreadPool& pool) {
   ABSL_ASSIGN_OR_RETURN(const int rows, CountRows(source));

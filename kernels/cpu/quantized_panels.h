@@ -142,6 +142,10 @@ inline const float* RowScales(const Weight& weight, const PanelRun& run, int pan
   return reinterpret_cast<const float*>(start);
 }
 
+// A view of some outputs of a plain or quantized weight: whole panels, all from one part. `layout`
+// describes the view for as long as it is used.
+Weight SliceOutputs(const Weight& weight, bool gated, Range outputs, QuantizedLayout& layout);
+
 // Lays out a weight of which at least one part is quantized. No value is rounded. Random parts
 // count as `random_dtype`.
 absl::StatusOr<LoadedWeight> PackQuantizedWeight(const WeightSource& source, DType random_dtype,

@@ -5,7 +5,8 @@
 // launch latency disappears, and memory stays busy while a small kernel runs.
 //
 // The rule: before WaitForEarlierKernels a kernel reads only what no kernel writes, and writes
-// nothing, and every block calls it before it exits, which makes the wait transitive.
+// nothing, and every block calls it before it exits, which makes the wait transitive. A kernel that
+// waits before it lets the next one start also lets that read what it waited for.
 #pragma once
 
 namespace baton::cuda {

@@ -35,26 +35,20 @@ LinearRunner::LinearRunner(const OpShapes& shapes, Allocator allocate, void* lib
       allocate_(std::move(allocate)),
       library_(library_workspace, shapes.batch_invariant) {}
 
-absl::Status LinearRunner::Grow(Workspace& workspace, size_t bytes) {
-  if (bytes <= workspace.bytes) return absl::OkStatus();
-  workspace = {};
-  ABSL_ASSIGN_OR_RETURN(workspace.buffer, allocate_(bytes));
-  workspace.bytes = bytes;
-  return absl::OkStatus();
-}
-
 absl::Status LinearRunner::ReserveFor(const Stream& stream, const Weight& weight) {
   const size_t num_tokens = shapes_.max_num_tokens;
   if (weight.dtype == DType::kFp8) {
-    ABSL_RETURN_IF_ERROR(Grow(inputs_, num_tokens * weight.cols));
-    return Grow(input_scales_, num_tokens * sizeof(float));
+    ABSL_RETURN_IF_ERROR(inputs_.Grow(num_tokens * weight.cols, allocate_));
+    return input_scales_.Grow(num_tokens * sizeof(float), allocate_);
   }
   for (const Segment& segment : LayoutOf(weight).segments) {
     if (ShouldWiden(stream, weight, shapes_.max_num_tokens)) {
-      ABSL_RETURN_IF_ERROR(Grow(widened_, BandsPerPiece(segment) * WideBandBytes(segment)));
+      ABSL_RETURN_IF_ERROR(
+          widened_.Grow(BandsPerPiece(segment) * WideBandBytes(segment), allocate_));
     }
     if (segment.input_columns != nullptr) {
-      ABSL_RETURN_IF_ERROR(Grow(inputs_, num_tokens * segment.cols * SizeOf(shapes_.dtype)));
+      ABSL_RETURN_IF_ERROR(
+          inputs_.Grow(num_tokens * segment.cols * SizeOf(shapes_.dtype), allocate_));
     }
   }
   return absl::OkStatus();
@@ -75,8 +69,7 @@ bool LinearRunner::ShouldWiden(const Stream& stream, const Weight& weight, int n
 }
 
 Fp8Rows LinearRunner::fp8_input() const {
-  return {static_cast<uint8_t*>(inputs_.buffer.get()),
-          static_cast<float*>(input_scales_.buffer.get())};
+  return {static_cast<uint8_t*>(inputs_.data()), static_cast<float*>(input_scales_.data())};
 }
 
 Fp8Rows LinearRunner::PrepareInput(const Matrix& out, const Weight& reader) {
@@ -132,7 +125,7 @@ void LinearRunner::MultiplyWidened(const Stream& stream, const LinearArgs& args,
     const int bands_per_piece = BandsPerPiece(segment);
     for (int band = 0; band < segment.num_bands(); band += bands_per_piece) {
       const int rows = std::min(bands_per_piece * kBandRows, segment.rows - band * kBandRows);
-      const Matrix wide = {widened_.buffer.get(), shapes_.dtype, rows, segment.cols};
+      const Matrix wide = {widened_.data(), shapes_.dtype, rows, segment.cols};
       LaunchWiden(stream, wide, segment, band);
       library_.Multiply(stream, {.out = product,
                                  .in = in,
@@ -164,7 +157,7 @@ void LinearRunner::RunTileGemm(const Stream& stream, const LinearArgs& args) {
 
 Matrix LinearRunner::OrderInput(const Stream& stream, const Matrix& in, const Segment& segment) {
   if (segment.input_columns == nullptr) return in;
-  const Matrix ordered = {inputs_.buffer.get(), in.dtype, in.rows, segment.cols};
+  const Matrix ordered = {inputs_.data(), in.dtype, in.rows, segment.cols};
   LaunchGatherColumns(stream, ordered, in, segment.input_columns);
   return ordered;
 }

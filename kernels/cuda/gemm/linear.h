@@ -16,6 +16,7 @@
 #include "kernels/cuda/gemm/library_gemm.h"
 #include "kernels/cuda/launchers.h"
 #include "kernels/cuda/quantized/layout.h"
+#include "kernels/workspace.h"
 
 namespace baton::cuda {
 
@@ -34,12 +35,6 @@ class LinearRunner {
   void Run(const Stream& stream, const LinearArgs& args);
 
  private:
-  struct Workspace {
-    Buffer buffer;
-    size_t bytes = 0;
-  };
-
-  absl::Status Grow(Workspace& workspace, size_t bytes);
   bool IsSkinny(int num_tokens) const;
   bool ShouldWiden(const Stream& stream, const Weight& weight, int num_tokens) const;
   Fp8Rows fp8_input() const;
