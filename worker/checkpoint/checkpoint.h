@@ -26,7 +26,16 @@ struct MatrixShape {
   bool transposed = false;
   // An embedding or the output head, and not a layer's matrix.
   bool is_table = false;
+  // It is run unquantized, so a checkpoint that has the choice leaves it so.
+  bool stays_plain = false;
+  // If not 0, the tensor is [num_slabs, rows / num_slabs, cols], and has no ".weight" in its name.
+  int num_slabs = 0;
 };
+
+// Tells the two kinds of table apart.
+inline bool IsOutputHead(std::string_view module) {
+  return module.ends_with("lm_head") || module == "embed_out";
+}
 
 class Checkpoint {
  public:

@@ -61,7 +61,8 @@ class SafetensorsCheckpoint final : public Checkpoint {
 
   absl::StatusOr<WeightPart> GetMatrix(std::string_view module,
                                        const MatrixShape& shape) const override {
-    const bool is_embedding = shape.is_table && !module.ends_with("lm_head");
+    if (shape.num_slabs > 0) return GetPlain(module, shape);
+    const bool is_embedding = shape.is_table && !IsOutputHead(module);
     ModuleTensors tensors(files_, {module, is_embedding}, shape.rows, shape.cols);
     const StoredTensor* weight = FindWeight(files_, module);
     WeightPart part = {.rows = shape.rows};
@@ -92,17 +93,19 @@ class SafetensorsCheckpoint final : public Checkpoint {
 
   absl::StatusOr<WeightPart> GetPlain(std::string_view module, const MatrixShape& shape) const {
     WeightPart part = {.rows = shape.rows, .row_stride = shape.cols};
-    int64_t extents[] = {shape.rows, shape.cols};
+    std::vector<int64_t> extents = {shape.rows, shape.cols};
     if (shape.transposed) {
       std::swap(extents[0], extents[1]);
       part.row_stride = 1;
       part.col_stride = shape.rows;
     }
-    const std::string name = absl::StrCat(module, ".weight");
+    if (shape.num_slabs > 0) extents = {shape.num_slabs, shape.rows / shape.num_slabs, shape.cols};
+    const std::string name = absl::StrCat(module, shape.num_slabs > 0 ? "" : ".weight");
     ABSL_ASSIGN_OR_RETURN(const TensorView tensor, files_.Get(name, extents));
     part.data = tensor.data;
     part.dtype = tensor.dtype;
-    if (!rounds_to_fp8() || shape.is_table || shape.cols % 16 != 0) return part;
+    if (!rounds_to_fp8() || shape.is_table || shape.stays_plain || shape.cols % 16 != 0)
+      return part;
     ABSL_RETURN_IF_ERROR(CheckFinite(*files_.Find(name)));
     return WeightPart{.rows = shape.rows, .quantized = RoundToFp8(part, shape.cols)};
   }

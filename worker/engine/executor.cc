@@ -6,16 +6,13 @@
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "kernels/kv_layout.h"
+#include "worker/model/shapes.h"
 
 namespace baton {
 namespace {
 
 // A step's newcomers upload their cached prefixes too, which can be far more than its budget.
 constexpr size_t kStagedTokensPerBudgetToken = 16;
-
-KvCache LayerCache(const ModelSpec& spec, DType dtype) {
-  return {.dtype = dtype, .num_kv_heads = spec.num_kv_heads, .head_dim = spec.head_dim};
-}
 
 }  // namespace
 
@@ -82,18 +79,14 @@ absl::Status Executor::AllocateKvCache(int num_blocks) {
   graphs_ = {};
   caches_.clear();
   kv_storage_.reset();
-  KvCache cache = LayerCache(spec_, backend_.kv_dtype());
-  cache.num_blocks = num_blocks;
-  const size_t layer_bytes = cache.block_bytes() * num_blocks;
-  ABSL_ASSIGN_OR_RETURN(kv_storage_, backend_.Allocate(layer_bytes * spec_.num_layers()));
-  for (int layer = 0; layer < spec_.num_layers(); ++layer) {
-    cache.data = ArrayAt<std::byte>(kv_storage_.get(), layer * layer_bytes);
-    caches_.push_back(cache);
-  }
+  const KvCache cache = LayerCache(spec_, backend_.kv_dtype());
+  ABSL_ASSIGN_OR_RETURN(kv_storage_,
+                        backend_.Allocate(cache.block_bytes() * num_blocks * spec_.num_layers()));
   kv_pool_ = {.data = kv_storage_.get(),
               .num_layers = spec_.num_layers(),
               .num_blocks = num_blocks,
               .layer_block_bytes = cache.block_bytes()};
+  caches_ = LayerCaches(spec_, cache.dtype, kv_pool_);
   return absl::OkStatus();
 }
 

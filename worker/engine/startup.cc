@@ -28,6 +28,7 @@
 #include "worker/engine/step_watch.h"
 #include "worker/group/rank_group.h"
 #include "worker/model/model_spec.h"
+#include "worker/model/shapes.h"
 #include "worker/model/shard.h"
 #include "worker/model/weights.h"
 #include "worker/scheduler/ngram_drafter.h"
@@ -163,14 +164,10 @@ absl::Status Loader::Prepare() {
                                           .vocab_size = spec_.vocab_size};
     ABSL_ASSIGN_OR_RETURN(model_.card, ReadModelCard(options_.model_folder, overrides));
   }
-  ABSL_RETURN_IF_ERROR(backend_.Prepare({.dtype = dtype_,
-                                         .num_heads = local_spec_.num_heads,
-                                         .num_kv_heads = local_spec_.num_kv_heads,
-                                         .head_dim = local_spec_.head_dim,
-                                         .max_num_tokens = limits_.max_num_tokens,
-                                         .max_num_seqs = limits_.max_num_seqs,
-                                         .batch_invariant = options_.deterministic,
-                                         .fp8_kv_cache = options_.fp8_kv_cache}));
+  OpShapes shapes = OpShapesOf(local_spec_, limits_, dtype_);
+  shapes.batch_invariant = options_.deterministic;
+  shapes.fp8_kv_cache = options_.fp8_kv_cache;
+  ABSL_RETURN_IF_ERROR(backend_.Prepare(shapes));
   ABSL_ASSIGN_OR_RETURN(checkpoint_, OpenWeights(options_, spec_));
   model_.identity = MakeKvIdentity(spec_, *checkpoint_, backend_.kv_dtype());
   return absl::OkStatus();

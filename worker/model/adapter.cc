@@ -27,10 +27,20 @@ struct Part {
 };
 using Parts = std::array<Part, kMaxAdapterParts>;
 
-std::vector<std::string> NamesOf(const TensorNames& names, Projection projection) {
-  if (projection == Projection::kQkv) return names.qkv;
-  if (projection == Projection::kUp) return names.up;
-  return {projection == Projection::kDown ? names.down : names.attention_output};
+bool CanAdapt(const ModelSpec& spec, int layer, Projection projection) {
+  if (projection == Projection::kQkv) return !spec.is_latent();
+  return projection == Projection::kAttentionOutput || !spec.layers[layer].has_experts;
+}
+
+// What the adapter has before the layers' names.
+std::string FindPrefix(const PeftAdapter& peft, const TensorNames& names) {
+  std::vector<std::string> prefixes = names.other_prefixes;
+  prefixes.push_back(names.base_prefix);
+  for (const std::string& prefix : prefixes) {
+    const auto has_it = [&](const auto& module) { return module.first.starts_with(prefix); };
+    if (std::ranges::any_of(peft.modules, has_it)) return prefix;
+  }
+  return "";
 }
 
 int NumOutputs(const ProjectionShape& shape) {
@@ -47,22 +57,19 @@ size_t BBytes(const ProjectionShape& shape, DType dtype, int rank) {
 
 // By site. Every module of the adapter must be among them.
 absl::StatusOr<std::vector<Parts>> FindParts(const PeftAdapter& peft, const ModelSpec& spec) {
-  const TensorNames& names = spec.names;
-  const bool has_prefix = std::ranges::any_of(peft.modules, [&](const auto& module) {
-    return module.first.starts_with(names.base_prefix);
-  });
+  TensorNames names = spec.names;
+  names.base_prefix = FindPrefix(peft, names);
   std::vector<Parts> sites;
   std::set<const Module*> used;
   for (int layer = 0; layer < spec.num_layers(); ++layer) {
-    const std::string prefix =
-        absl::StrCat(has_prefix ? names.base_prefix : "", names.layers, ".", layer, ".");
     for (const Projection projection : kProjections) {
       const ProjectionShape shape = ShapeOf(spec, projection);
-      const std::vector<std::string> modules = NamesOf(names, projection);
+      const std::vector<std::string> modules = ModulesOf(names, layer, projection);
       const bool is_stacked = std::ssize(modules) < shape.num_parts;
       Parts& parts = sites.emplace_back();
+      if (!CanAdapt(spec, layer, projection)) continue;
       for (int i = 0, first = 0; i < shape.num_parts; first += shape.outputs[i++]) {
-        const auto found = peft.modules.find(prefix + modules[is_stacked ? 0 : i]);
+        const auto found = peft.modules.find(modules[is_stacked ? 0 : i]);
         if (found == peft.modules.end()) continue;
         const Module& module = found->second;
         const int outputs = is_stacked ? NumOutputs(shape) : shape.outputs[i];
@@ -80,7 +87,8 @@ absl::StatusOr<std::vector<Parts>> FindParts(const PeftAdapter& peft, const Mode
     if (used.contains(&module)) continue;
     return absl::InvalidArgumentError(absl::StrCat(
         name, " cannot be adapted: only the attention and feed-forward matrices of the model's ",
-        spec.num_layers(), " layers can"));
+        spec.num_layers(), " layers can", spec.has_experts() ? ", and no router or expert" : "",
+        spec.is_latent() ? "; of latent attention, only the output" : ""));
   }
   return sites;
 }
@@ -91,7 +99,10 @@ absl::StatusOr<std::vector<Parts>> FindParts(const PeftAdapter& peft, const Mode
 class ImageWriter {
  public:
   ImageWriter(const AdapterTarget& target, const Shard& shard)
-      : spec_(LocalSpec(target.spec, shard)), shard_(shard), dtype_(target.dtype) {}
+      : spec_(LocalSpec(target.spec, shard)),
+        shard_(shard),
+        dtype_(target.dtype),
+        qkv_order_(QkvRowOrder(target.spec)) {}
 
   absl::StatusOr<std::string> Write(const std::vector<Parts>& sites) && {
     std::vector<AdapterSite> header(sites.size());
@@ -120,7 +131,7 @@ class ImageWriter {
  private:
   void WriteSite(Projection projection, const Parts& parts, const AdapterSite& site) {
     const ProjectionShape shape = ShapeOf(spec_, projection);
-    const int first_query = shard_.query_heads.first * spec_.head_dim;
+    const int first_query = shard_.query_heads.first * spec_.value_dim();
     const int first_inner = shard_.feed_forward.first;
     int first_input = 0;
     std::array<int, kMaxAdapterParts> first_outputs = {};
@@ -138,9 +149,12 @@ class ImageWriter {
       if (module == nullptr) continue;
       Copy(module->a, {0, module->rank()}, {first_input, shape.inputs}, 1,
            site.a_offset + element * i * site.rank * shape.inputs, shape.inputs);
-      Copy(module->b, {parts[i].first_output + first_outputs[i], shape.outputs[i]},
-           {0, module->rank()}, module->scale, site.b_offset + element * row * site.rank,
-           site.rank);
+      const bool is_reordered = projection == Projection::kQkv && !qkv_order_.empty();
+      for (int output = 0; output < shape.outputs[i]; ++output) {
+        const int source = parts[i].first_output + first_outputs[i] + output;
+        Copy(module->b, {is_reordered ? qkv_order_[source] : source, 1}, {0, module->rank()},
+             module->scale, site.b_offset + element * (row + output) * site.rank, site.rank);
+      }
     }
   }
 
@@ -160,6 +174,7 @@ class ImageWriter {
   const ModelSpec spec_;
   const Shard shard_;
   const DType dtype_;
+  const std::vector<int> qkv_order_;
   std::string image_;
   bool is_finite_ = true;
 };
@@ -169,15 +184,13 @@ class ImageWriter {
 ProjectionShape ShapeOf(const ModelSpec& spec, Projection projection) {
   const int hidden = spec.hidden_size;
   const int inner = spec.intermediate_size;
-  switch (projection) {
-    case Projection::kQkv:
-      return {hidden, 3, {spec.query_size(), spec.kv_size(), spec.kv_size()}};
-    case Projection::kAttentionOutput:
-      return {spec.query_size(), 1, {hidden}};
-    case Projection::kUp:
-      return {hidden, spec.gated() ? 2 : 1, {inner, spec.gated() ? inner : 0}};
-    case Projection::kDown:
-      break;
+  if (projection == Projection::kQkv) {
+    if (spec.is_latent()) return {hidden, 1, {spec.qkv_size()}};
+    return {hidden, 3, {spec.query_size(), spec.kv_size(), spec.kv_size()}};
+  }
+  if (projection == Projection::kAttentionOutput) return {spec.attended_size(), 1, {hidden}};
+  if (projection == Projection::kUp) {
+    return {hidden, spec.gated() ? 2 : 1, {inner, spec.gated() ? inner : 0}};
   }
   return {inner, 1, {hidden}};
 }

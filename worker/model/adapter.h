@@ -13,11 +13,11 @@
 #include "kernels/adapter_ops.h"
 #include "kernels/tensor.h"
 #include "worker/model/model_spec.h"
+#include "worker/model/modules.h"
 
 namespace baton {
 
-// The Linears of a layer.
-enum class Projection : uint8_t { kQkv, kAttentionOutput, kUp, kDown };
+// Those that an adapter can change.
 inline constexpr std::array kProjections = {Projection::kQkv, Projection::kAttentionOutput,
                                             Projection::kUp, Projection::kDown};
 

@@ -84,8 +84,13 @@ std::string Obstacle(const ModelSpec& spec, int size) {
     return absl::StrCat("the model has only ", spec.num_heads, " attention heads");
   }
   if (size > kMaxRanks) return absl::StrCat("a group has at most ", kMaxRanks, " ranks");
-  if (size > CeilDiv(spec.intermediate_size, kFinestCut)) {
-    return absl::StrCat("the model's feed-forward is only ", spec.intermediate_size, " wide");
+  for (const int width : {spec.intermediate_size, spec.mixture.shared_width}) {
+    if (width > 0 && size > CeilDiv(width, kFinestCut)) {
+      return absl::StrCat("the model's feed-forward is only ", width, " wide");
+    }
+  }
+  if (spec.has_experts() && size > spec.mixture.rule.num_experts) {
+    return absl::StrCat("the model has only ", spec.mixture.rule.num_experts, " experts");
   }
   if (VocabularyStride(spec.vocab_size, size) == 0) {
     return absl::StrCat("the model has only ", spec.vocab_size, " tokens");
@@ -119,10 +124,20 @@ absl::StatusOr<Shard> PlanShard(const ModelSpec& spec, int rank, int size) {
   Shard shard = {.rank = rank, .size = size};
   SplitHeads(spec, shard);
   shard.feed_forward = SplitFeedForward(spec.intermediate_size, rank, size);
+  shard.shared_expert = SplitFeedForward(spec.mixture.shared_width, rank, size);
+  shard.experts = Split(spec.mixture.rule.num_experts, size, rank);
   shard.vocabulary_stride = VocabularyStride(spec.vocab_size, size);
   const int first_token = rank * shard.vocabulary_stride;
   shard.vocabulary = {first_token,
                       std::min(shard.vocabulary_stride, spec.vocab_size - first_token)};
+  return shard;
+}
+
+Shard WithHostExperts(Shard shard, int count) {
+  const int own = Split(count, shard.size, shard.rank).count;
+  CHECK(shard.host_experts.count == 0 && own <= shard.experts.count);
+  shard.experts.count -= own;
+  shard.host_experts = {shard.experts.end(), own};
   return shard;
 }
 
@@ -131,6 +146,7 @@ ModelSpec LocalSpec(const ModelSpec& spec, const Shard& shard) {
   local.num_heads = shard.query_heads.count;
   local.num_kv_heads = shard.kv_heads.count;
   local.intermediate_size = shard.feed_forward.count;
+  local.mixture.shared_width = shard.shared_expert.count;
   return local;
 }
 

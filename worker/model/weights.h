@@ -11,32 +11,11 @@
 #include "kernels/backend.h"
 #include "kernels/tensor.h"
 #include "worker/checkpoint/checkpoint.h"
+#include "worker/model/layer_weights.h"
 #include "worker/model/model_spec.h"
 #include "worker/model/shard.h"
 
 namespace baton {
-
-// In these, what the model or the shard lacks is null.
-struct LinearWeights {
-  Weight weight;
-  const float* bias = nullptr;
-};
-
-struct NormWeights {
-  const float* gain = nullptr;
-  const float* bias = nullptr;
-};
-
-struct LayerWeights {
-  NormWeights attention_norm;
-  LinearWeights qkv;
-  NormWeights query_norm;
-  NormWeights key_norm;
-  LinearWeights attention_output;
-  NormWeights feed_forward_norm;
-  LinearWeights up;
-  LinearWeights down;
-};
 
 struct ModelWeights {
   Weight token_embedding;
@@ -45,20 +24,27 @@ struct ModelWeights {
   NormWeights final_norm;
   Weight output;
 
-  std::vector<Buffer> storage;  // Of everything above.
-  size_t size_bytes = 0;
+  WeightStorage storage;
+  WeightStorage host_storage;  // Of the layers' host_experts.
 };
 
 // Finds every tensor and checks its shape, and only then allocates. Reads only the shard's part of
-// each matrix. `spec` is the whole model's. With `bare_up`, the feed-forward's first matrix is
-// loaded as one that is not gated.
-absl::StatusOr<ModelWeights> LoadWeights(const ModelSpec& spec, const Checkpoint& checkpoint,
-                                         Backend& backend, const Shard& shard,
-                                         bool bare_up = false);
+// each matrix. `host` takes the shard's host_experts, and may be null if it has none.
+absl::StatusOr<ModelWeights> LoadWeights(const WeightOrigin& origin, Backend& backend,
+                                         Backend* host);
 
-// About the memory that LoadWeights would take, after the same checks. Plain matrices count as
-// `plain_dtype`, or without it as they are stored.
+// The same for the token and position embeddings alone, and for one layer alone.
+absl::StatusOr<ModelWeights> LoadEmbeddingWeights(const WeightOrigin& origin, Backend& backend);
+absl::StatusOr<ModelWeights> LoadLayerWeights(const WeightOrigin& origin, int layer,
+                                              Backend& backend);
+
+// About the device memory that LoadWeights would take, after the same checks. Plain matrices count
+// as `plain_dtype`, or without it as they are stored.
 absl::StatusOr<size_t> ForecastWeightBytes(const ModelSpec& spec, const Checkpoint& checkpoint,
                                            const Shard& shard, std::optional<DType> plain_dtype);
+
+// The same for one expert of each layer.
+absl::StatusOr<size_t> ForecastExpertBytes(const ModelSpec& spec, const Checkpoint& checkpoint,
+                                           std::optional<DType> plain_dtype);
 
 }  // namespace baton

@@ -10,6 +10,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -20,6 +21,7 @@
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/support/safetensors_file.h"
 #include "tests/support/temp_dir.h"
+#include "worker/model/layer_decoder.h"
 
 namespace baton {
 namespace {
@@ -260,35 +262,88 @@ TEST_F(DecoderTest, QuantizedTiedEmbeddingsAreHeldOnce) {
   EXPECT_EQ(recorder_.matrix_bytes, untied_bytes - 2 * kHidden * kVocab / 2);
 }
 
-// The logits after `tokens` under random weights, on the CPU, whose device memory is the host's.
+// One prompt on the CPU, whose device memory is the host's.
+class CpuPrompt {
+ public:
+  CpuPrompt(const ModelSpec& spec, std::vector<int32_t> prompt)
+      : tokens(std::move(prompt)), query_starts_{0, static_cast<int32_t>(tokens.size())} {
+    EXPECT_THAT(backend->Prepare(OpShapesOf(spec, kLimits, DType::kBF16)), IsOk());
+    KvPool pool = {.num_layers = spec.num_layers(),
+                   .num_blocks = 1,
+                   .layer_block_bytes = LayerCache(spec, backend->kv_dtype()).block_bytes()};
+    storage_ = backend->Allocate(pool.block_bytes()).value();
+    pool.data = storage_.get();
+    caches = LayerCaches(spec, backend->kv_dtype(), pool);
+  }
+
+  Batch batch() const {
+    return {.num_tokens = query_starts_[1],
+            .num_seqs = 1,
+            .positions = kCountUp,
+            .slots = kCountUp,
+            .query_starts = query_starts_,
+            .seq_lens = &query_starts_[1],
+            .block_table_starts = kCountUp,
+            .block_tables = kCountUp};
+  }
+
+  std::vector<float> Read(const Matrix& matrix) const {
+    backend->Synchronize();
+    const auto* values = static_cast<const float*>(matrix.data);
+    return {values, values + matrix.size_bytes() / sizeof(float)};
+  }
+
+  static constexpr int32_t kCountUp[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  const std::unique_ptr<Backend> backend = CreateCpuBackend(1);
+  const std::vector<int32_t> tokens;
+  std::vector<KvCache> caches;
+
+ private:
+  const int32_t query_starts_[2];
+  Buffer storage_;
+};
+
+std::vector<float> LogitsOf(const ModelSpec& spec, const Checkpoint& checkpoint,
+                            CpuPrompt& prompt) {
+  const auto decoder = Decoder::Load(spec, checkpoint, *prompt.backend, kLimits).value();
+  return prompt.Read(decoder->Forward(prompt.batch(), prompt.tokens.data(), CpuPrompt::kCountUp,
+                                      &CpuPrompt::kCountUp[prompt.tokens.size() - 1], 1,
+                                      prompt.caches));
+}
+
 std::vector<float> DummyLogits(const ModelSpec& spec, const Checkpoint& dummy,
                                const std::vector<int32_t>& tokens) {
-  const std::unique_ptr<Backend> backend = CreateCpuBackend(1);
-  EXPECT_THAT(backend->Prepare({DType::kBF16, spec.num_heads, spec.num_kv_heads, spec.head_dim,
-                                kLimits.max_num_tokens, kLimits.max_num_seqs}),
-              IsOk());
-  const auto decoder = Decoder::Load(spec, dummy, *backend, kLimits).value();
-  KvCache cache = {nullptr, backend->activation_dtype(), 1, spec.num_kv_heads, spec.head_dim};
-  const Buffer cache_storage = backend->Allocate(cache.block_bytes()).value();
-  cache.data = cache_storage.get();
+  CpuPrompt prompt(spec, tokens);
+  return LogitsOf(spec, dummy, prompt);
+}
 
-  const auto length = static_cast<int32_t>(tokens.size());
-  const int32_t count_up[] = {0, 1, 2, 3, 4, 5, 6, 7};
-  const int32_t query_starts[] = {0, length};
-  const Batch batch = {.num_tokens = length,
-                       .num_seqs = 1,
-                       .positions = count_up,
-                       .slots = count_up,
-                       .query_starts = query_starts,
-                       .seq_lens = &length,
-                       .block_table_starts = count_up,
-                       .block_tables = count_up};
-  const Matrix logits =
-      decoder->Forward(batch, tokens.data(), count_up, &count_up[length - 1], 1, {&cache, 1});
-  std::vector<float> values(logits.cols);
-  backend->CopyToHost(values.data(), logits.data, logits.size_bytes());
-  backend->Synchronize();
-  return values;
+// What a layer has cached depends on all the layers before it.
+TEST_F(DecoderTest, OneLayerAtATimeCachesWhatTheWholeDecoderDoes) {
+  spec_.layers.resize(3, spec_.layers[0]);
+  CpuPrompt whole(spec_, {1, 2, 3});
+  LogitsOf(spec_, *dummy_, whole);
+
+  CpuPrompt parts(spec_, whole.tokens);
+  const auto decoder = LayerDecoder::Create(spec_, *parts.backend, kLimits).value();
+  const Buffer storage = parts.backend->Allocate(sizeof(float) * 3 * kHidden).value();
+  const Matrix hidden = {storage.get(), DType::kF32, 3, kHidden};
+  ASSERT_THAT(decoder->LoadEmbeddings(*dummy_), IsOk());
+  decoder->Embed(parts.batch(), parts.tokens.data(), CpuPrompt::kCountUp, hidden);
+  for (int layer = 0; layer < 3; ++layer) {
+    ASSERT_THAT(decoder->LoadLayer(*dummy_, layer), IsOk());
+    std::string shown;
+    decoder->Run(parts.batch(), parts.caches[0], hidden, [&](const ProjectionInput& input) {
+      absl::StrAppend(&shown, ModulesOf(spec_.names, 0, input.projection).back(), " ",
+                      input.in.cols, " ");
+    });
+    EXPECT_EQ(shown,
+              "model.layers.0.self_attn.v_proj 64 model.layers.0.self_attn.o_proj 64 "
+              "model.layers.0.mlp.up_proj 64 model.layers.0.mlp.down_proj 128 ");
+    const auto block = [](const KvCache& cache) {
+      return Matrix{cache.data, cache.dtype, 1, static_cast<int>(cache.block_elements())};
+    };
+    EXPECT_EQ(parts.Read(block(parts.caches[0])), whole.Read(block(whole.caches[layer])));
+  }
 }
 
 TEST_F(DecoderTest, RandomWeightsGiveRepeatableLogitsThatDependOnThePrompt) {

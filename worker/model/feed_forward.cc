@@ -1,0 +1,109 @@
+#include "worker/model/feed_forward.h"
+
+#include <algorithm>
+
+#include "absl/status/status_macros.h"
+
+namespace baton {
+
+FeedForward::FeedForward(const ModelSpec& spec, Backend& backend, Projector& projector,
+                         Backend* host)
+    : spec_(spec), backend_(backend), projector_(projector) {
+  if (host != nullptr) host_experts_.emplace(spec, backend, *host);
+}
+
+absl::Status FeedForward::Allocate(int max_num_tokens, Arena& arena) {
+  const int width = std::max(spec_.intermediate_size, spec_.mixture.shared_width);
+  ABSL_ASSIGN_OR_RETURN(up_, arena.Activations(max_num_tokens, (1 + spec_.gated()) * width));
+  ABSL_ASSIGN_OR_RETURN(activated_, arena.Activations(max_num_tokens, width));
+  if (!spec_.has_experts()) return absl::OkStatus();
+  if (backend_.mixture_ops() == nullptr) {
+    return absl::UnimplementedError("this back end cannot run a mixture of experts");
+  }
+  ABSL_ASSIGN_OR_RETURN(
+      routes_, arena.Array<std::byte>(PackedRoutesBytes(max_num_tokens, spec_.mixture.rule.top_k)));
+  if (!spec_.names.mixture.shared_gate.empty()) {
+    ABSL_ASSIGN_OR_RETURN(shared_weights_, arena.Array<float>(max_num_tokens));
+  }
+  if (!host_experts_) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(host_result_, arena.Activations(max_num_tokens, spec_.hidden_size));
+  return host_experts_->Allocate(max_num_tokens);
+}
+
+absl::Status FeedForward::Reserve(int layer, const FeedForwardWeights& weights) {
+  if (!spec_.layers[layer].has_experts) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(backend_.mixture_ops()->Reserve(spec_.mixture.rule, weights.experts));
+  return host_experts_ ? host_experts_->Reserve(weights.host_experts) : absl::OkStatus();
+}
+
+Weight FeedForward::Reader(int layer, const FeedForwardWeights& weights) const {
+  return spec_.layers[layer].has_experts ? Weight() : projector_.ReaderOf(weights.up);
+}
+
+void FeedForward::Run(int layer, const FeedForwardWeights& weights, const Matrix& in,
+                      const Matrix& out) {
+  if (spec_.layers[layer].has_experts) return RunMixture(layer, weights, in, out);
+  RunDense(layer, weights, in, out);
+}
+
+void FeedForward::RunDense(int layer, const FeedForwardWeights& weights, const Matrix& in,
+                           const Matrix& out) {
+  const bool is_shared = spec_.layers[layer].has_experts;
+  const int width = is_shared ? spec_.mixture.shared_width : spec_.intermediate_size;
+  const Matrix activated = {activated_.data, in.dtype, in.rows, width};
+  // Also in a step without adapters, so that a token's result does not depend on its batch.
+  if (projector_.has_adapters() && !is_shared) {
+    const Matrix up = {up_.data, in.dtype, in.rows, spec_.up_size()};
+    projector_.Project(layer, Projection::kUp, LinearOf(up, in, weights.up));
+    backend_.Activate({.out = activated, .in = up, .activation = spec_.activation});
+  } else {
+    LinearArgs up = LinearOf(activated, in, weights.up);
+    up.in_is_prepared = !is_shared;
+    up.activation = spec_.activation;
+    up.gated = spec_.gated();
+    up.scratch = up_.data;
+    up.reader = projector_.ReaderOf(weights.down);
+    projector_.Project(layer, is_shared ? Projection::kSharedUp : Projection::kUp, up);
+  }
+  projector_.Project(layer, is_shared ? Projection::kSharedDown : Projection::kDown,
+                     PreparedLinear(out, activated, weights.down));
+}
+
+void FeedForward::RunMixture(int layer, const FeedForwardWeights& weights, const Matrix& in,
+                             const Matrix& out) {
+  MixtureOps& ops = *backend_.mixture_ops();
+  const Routes routes = PackedRoutes(routes_, in.rows, spec_.mixture.rule.top_k);
+  ops.Route({.routes = routes,
+             .in = in,
+             .router = weights.router,
+             .rule = spec_.mixture.rule,
+             .bias = weights.router_bias,
+             .shared_weights = shared_weights_});
+  projector_.Show({Projection::kExpertUp, in, routes});
+
+  const bool has_shared = spec_.mixture.shared_width > 0;
+  const bool device_has_work = has_shared || weights.experts.count > 0;
+  if (host_experts_) host_experts_->Start(weights.host_experts, in, routes, device_has_work);
+  if (has_shared) RunDense(layer, weights, in, out);
+  if (weights.experts.count > 0 || shared_weights_ != nullptr) {
+    ops.Experts({.out = out,
+                 .in = in,
+                 .routes = routes,
+                 .experts = weights.experts,
+                 .activation = spec_.activation,
+                 .add_to_out = has_shared,
+                 .shared_weights = shared_weights_});
+  }
+  if (!host_experts_) return;
+  if (!device_has_work) return host_experts_->Finish(out);
+  const Matrix host_result = host_result_.Top(in.rows);
+  host_experts_->Finish(host_result);
+  // Only the sum is wanted.
+  backend_.AddNorm({.out = in,
+                    .residual = out,
+                    .delta = host_result,
+                    .gain = weights.norm.gain,
+                    .epsilon = spec_.norm_epsilon});
+}
+
+}  // namespace baton

@@ -1,0 +1,71 @@
+// Runs some of each layer's experts on the CPU, in step with a GPU's stream.
+//
+// Called by the thread that drives the GPU's back end. Its calls only enqueue there, so they can be
+// captured. The CPU's back end is then driven by whichever thread runs CallHost, and by no other.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "kernels/backend.h"
+#include "kernels/mixture_ops.h"
+#include "worker/model/model_spec.h"
+
+namespace baton {
+
+// A step's routes in one piece of memory, so that one copy moves them.
+size_t PackedRoutesBytes(int num_tokens, int top_k);
+Routes PackedRoutes(void* memory, int num_tokens, int top_k);
+
+class HostExperts {
+ public:
+  // The references must outlive it, and it must outlive the work that it has enqueued.
+  HostExperts(const ModelSpec& spec, Backend& device, Backend& host)
+      : spec_(spec), device_(device), host_(host) {}
+
+  absl::Status Allocate(int max_num_tokens);
+  // As in MixtureOps.
+  absl::Status Reserve(const ExpertWeights& experts);
+
+  // Hands the CPU its job. `in` and the packed `routes` are on the device. If the device has work
+  // of its own meanwhile, it is `overlapped`.
+  void Start(const ExpertWeights& experts, const Matrix& in, const Routes& routes, bool overlapped);
+  // Holds the stream until the job is done, and copies its result to `out` on the device.
+  void Finish(const Matrix& out);
+
+ private:
+  struct Job {
+    HostExperts* owner = nullptr;
+    ExpertWeights experts;
+    int num_tokens = 0;
+  };
+
+  // For CallHost; each takes a Job.
+  static void Begin(void* argument);
+  static void End(void* argument);
+  static void BeginAndEnd(void* argument);
+
+  Matrix Rows(const Buffer& buffer, DType dtype, int num_tokens) const {
+    return {buffer.get(), dtype, num_tokens, spec_.hidden_size};
+  }
+
+  const ModelSpec& spec_;
+  Backend& device_;
+  Backend& host_;
+  DType device_dtype_ = DType::kF32;
+
+  // By layer and number of tokens. Graphs refer to them, so none is ever changed or removed.
+  std::map<std::pair<const ExpertWeights*, int>, Job> jobs_;
+  Job* unfinished_ = nullptr;
+
+  // The stream's order keeps one job at a time in these. The first two are pinned, and the rows
+  // hold the input and then the result.
+  Buffer rows_;
+  Buffer routes_;
+  Buffer float_in_;
+  Buffer float_out_;
+};
+
+}  // namespace baton
