@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/ops.h"
 #include "kernels/tensor.h"
@@ -103,6 +105,14 @@ class MixtureOps {
   // Refuses what the kernels cannot run, and grows their workspace, which invalidates captured
   // graphs. Called for each layer's experts before their first op; with none, it serves Route.
   virtual absl::Status Reserve(const RoutingRule& rule, const ExpertWeights& experts) = 0;
+
+  // Lets this back end's Experts op take experts that the CPU back end has loaded, for as long as
+  // the result lives. That op fetches all their weights from the host, so it pays only for many
+  // tokens. Otherwise as Reserve.
+  virtual absl::StatusOr<std::shared_ptr<void>> Borrow(const RoutingRule& /*rule*/,
+                                                       const ExpertWeights& /*experts*/) {
+    return absl::UnimplementedError("this back end cannot read the host's experts");
+  }
 
   virtual void Route(const RouteArgs& args) = 0;
   virtual void Experts(const ExpertsArgs& args) = 0;

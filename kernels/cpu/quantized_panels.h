@@ -95,6 +95,8 @@ struct PanelFormat {
   constexpr int StretchBytes(int cols) const {
     return HeaderBytes(cols) + cols / kBlockCols * block_bytes();
   }
+
+  friend bool operator==(const PanelFormat&, const PanelFormat&) = default;
 };
 
 // The form in which some rows want Linear's input. Rows that agree share one copy of it.

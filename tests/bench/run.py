@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from tests.bench import cluster, features, router, speculation
+from tests.bench import chart, cluster, features, router, speculation
 from tests.bench.shapes import CPU_SHAPE, GPU_SHAPE
 from tests.support.server import CHAT_MODEL, REPOSITORY, Server, baton_binary, find_model, serve
 from tests.support.streams import EVERY_SAMPLER, random_tokens, running
@@ -195,6 +195,25 @@ def run_fp8() -> None:
         print(f"128 in and 128 out, FP8 with FP8 KV: {short['output_tokens_per_second']:.0f} tok/s")
 
 
+def run_curves(path: Path) -> None:
+    """Each point is one wave of requests, and its time includes their prompts."""
+    lengths = {"input_len": 256, "output_len": 256}
+    servers = {
+        "bfloat16": serve(GPU_SHAPE, *GPU_FLAGS, "--load-format", "dummy"),
+        "FP8 with FP8 KV": serve_quantized("fp8", "--kv-cache-dtype", "fp8"),
+        "W4A16": serve_quantized("w4a16"),
+    }
+    curves: dict[str, list[chart.Point]] = {name: [] for name in servers}
+    for name, starting in servers.items():
+        with starting as server:
+            for streams in (1, 16, 64, 128, 256):
+                report = bench(server, **lengths, num_prompts=streams, max_concurrency=streams)
+                rate, pause = report["output_tokens_per_second"], report["time_per_output_token_ms"]
+                curves[name].append(chart.Point(streams, rate, pause["p50"]))
+                print(f"curve, {name}, {streams}: {rate:.0f} tok/s, {pause['p50']:.2f} ms a token")
+    chart.draw(curves, "8B, 256 tokens in and 256 out, by number of streams", path)
+
+
 def run_samplers() -> None:
     """A batch of 64, of which one request has the samplers named."""
     every = EVERY_SAMPLER | {"skew": 0.1}
@@ -241,6 +260,7 @@ def main() -> None:
         "load",
         "quantized",
         "fp8",
+        "curves",
         "samplers",
         "features",
         "deterministic",
@@ -258,7 +278,7 @@ def main() -> None:
         "--checkpoints",
         type=Path,
         default=REPOSITORY / "build/bench",
-        help="where the random checkpoints (17 GB) are kept",
+        help="where the random checkpoints (17 GB) are kept, and the chart is written",
     )
     arguments = parser.parse_args()
     has_gpu = Path("/dev/nvidiactl").exists()
@@ -275,6 +295,8 @@ def main() -> None:
         run_quantized()
     if "fp8" in sections:
         run_fp8()
+    if "curves" in sections:
+        run_curves(arguments.checkpoints / "latency-throughput.svg")
     if "samplers" in sections:
         run_samplers()
     if "features" in sections:

@@ -3,13 +3,16 @@
 #include <cmath>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <numeric>
 #include <string_view>
 #include <vector>
 
 #include "absl/log/check.h"
+#include "absl/status/status_macros.h"
 #include "absl/status/status_matchers.h"
 #include "gmock/gmock.h"
+#include "kernels/cpu/cpu_backend.h"
 #include "kernels/formats/named_encodings.h"
 #include "kernels/formats/random_matrix.h"
 #include "kernels/mixture_ops.h"
@@ -174,6 +177,7 @@ struct ExpertsCase {
   bool add_to_out = false;
   bool has_shared_weights = false;
   bool act_order = false;
+  bool on_host = false;  // The CPU back end loads them, and the one under test borrows them.
 };
 
 class ExpertsTest : public OpTest {
@@ -187,6 +191,7 @@ class ExpertsTest : public OpTest {
     LoadedWeight down;
     HostMatrix tokens;
     std::vector<ExpectedMatrix> results;  // Of each expert held, for `tokens`.
+    std::shared_ptr<void> loan;
 
     ExpertWeights weights() const {
       return {up.weight, down.weight, test.held.first, test.held.count};
@@ -229,10 +234,15 @@ class ExpertsTest : public OpTest {
     WeightSource down = {.cols = test.width, .num_experts = count};
     for (int i = 0; i < 2 * count; ++i) up.parts.push_back(MakePart(test, test.width, test.hidden));
     for (int i = 0; i < count; ++i) down.parts.push_back(MakePart(test, test.hidden, test.width));
-    Layer layer = {test, backend().LoadWeight(up).value(), backend().LoadWeight(down).value(),
+    Backend& holder = test.on_host ? Host() : backend();
+    Layer layer = {test, holder.LoadWeight(up).value(), holder.LoadWeight(down).value(),
                    RandomTokens(random_, kDistinctTokens, test.hidden, dtype())};
-    const absl::Status status = backend().mixture_ops()->Reserve(test.rule, layer.weights());
-    if (!status.ok()) return status;
+    MixtureOps& ops = *backend().mixture_ops();
+    if (test.on_host) {
+      ABSL_ASSIGN_OR_RETURN(layer.loan, ops.Borrow(test.rule, layer.weights()));
+    } else {
+      ABSL_RETURN_IF_ERROR(ops.Reserve(test.rule, layer.weights()));
+    }
     for (int i = 0; i < count; ++i) {
       const ExpectedMatrix activated =
           Expect({.parts = {up.parts[i], up.parts[count + i]}, .cols = up.cols, .gated = true},
@@ -311,6 +321,19 @@ class ExpertsTest : public OpTest {
   }
 
  private:
+  Backend& Host() {
+    if (host_ == nullptr) {
+      host_ = CreateCpuBackend(kNumThreads);
+      CHECK_OK(host_->Prepare({.num_heads = 1,
+                               .num_kv_heads = 1,
+                               .head_dim = 64,
+                               .max_num_tokens = 1,
+                               .max_num_seqs = 1}));
+    }
+    return *host_;
+  }
+
+  std::unique_ptr<Backend> host_;
   std::deque<HostMatrix> plain_;
 };
 
@@ -348,6 +371,22 @@ TEST_P(ExpertsTest, ReadsEveryEncoding) {
            .rule = {.num_experts = 2, .top_k = 1}},
           {1, 40});
   }
+}
+
+TEST_P(ExpertsTest, ReadsTheExpertsOfTheHost) {
+  if (backend().device().is_host) GTEST_SKIP() << "it is the host";
+  Check({.hidden = 320, .held = {2, 5}, .add_to_out = true, .on_host = true}, {1, 300});
+  for (const NamedEncoding& named : NamedEncodings()) {
+    const bool is_nested = named.encoding.scale_type == ScaleType::kNested;
+    Check({.encoding = named.name,
+           .hidden = is_nested ? 512 : 384,
+           .width = is_nested ? 256 : 128,
+           .rule = {.num_experts = 3, .top_k = 1},
+           .on_host = true},
+          {40});
+  }
+  EXPECT_THAT(Load({.encoding = "awq", .hidden = 256, .act_order = true, .on_host = true}),
+              StatusIs(absl::StatusCode::kInvalidArgument, HasSubstr("activation order")));
 }
 
 TEST_P(ExpertsTest, GivesATokenTheSameBitsInAnyBatch) {

@@ -1,11 +1,15 @@
 // MixtureOps on CUDA: the workspace, and the order of the kernels. The host never sees a route.
 #include <algorithm>
 #include <memory>
+#include <span>
 #include <utility>
+#include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/cuda/moe/host_panels.h"
 #include "kernels/cuda/moe/launchers.h"
 #include "kernels/cuda/op_context.h"
 #include "kernels/cuda/quantized/layout.h"
@@ -13,6 +17,17 @@
 
 namespace baton::cuda {
 namespace {
+
+size_t WideExpertBytes(const ExpertWeights& experts) {
+  return size_t{3} * experts.up.cols * experts.width() * sizeof(uint16_t);
+}
+
+// Of those on the host, so many are widened at a time.
+int ExpertsPerPiece(const ExpertWeights& experts) {
+  constexpr size_t kPieceBytes = size_t{256} << 20;
+  return static_cast<int>(
+      std::clamp<size_t>(kPieceBytes / WideExpertBytes(experts), 1, experts.count));
+}
 
 absl::Status CheckTiles(const Weight& weight) {
   const std::vector<Segment>& segments = LayoutOf(weight).segments;
@@ -47,6 +62,30 @@ ExpertGemmArgs ProductOf(const Matrix& out, const Matrix& in, const Weight& weig
   return args;
 }
 
+// Pins host memory for as long as the result lives.
+absl::StatusOr<Buffer> Pin(std::span<const std::byte> memory) {
+  auto* data = const_cast<std::byte*>(memory.data());
+  const cudaError_t result = cudaHostRegister(data, memory.size(), cudaHostRegisterMapped);
+  if (result != cudaSuccess) {
+    cudaGetLastError();  // It does not harm the context.
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot pin their memory: ", cudaGetErrorString(result)));
+  }
+  Buffer pinned(data, cudaHostUnregister);
+  void* mapped = nullptr;
+  Check(cudaHostGetDevicePointer(&mapped, data, 0), "cudaHostGetDevicePointer");
+  if (mapped == data) return pinned;
+  return absl::FailedPreconditionError("the GPU does not see host memory at the host's addresses");
+}
+
+// A layer's experts on the host.
+struct Loan {
+  HostWeight up;
+  HostWeight down;
+  Buffer pinned_up;
+  Buffer pinned_down;
+};
+
 class CudaMixtureOps final : public MixtureOps {
  public:
   explicit CudaMixtureOps(OpContext context) : context_(std::move(context)) {}
@@ -56,22 +95,24 @@ class CudaMixtureOps final : public MixtureOps {
     const size_t num_tokens = context_.shapes.max_num_tokens;
     ABSL_RETURN_IF_ERROR(Grow(logits_, num_tokens * (rule.num_experts + 1) * sizeof(float)));
     if (experts.count == 0) return absl::OkStatus();
-
-    if (experts.up.cols % kBandRows != 0 || experts.width() % (kBandRows / 2) != 0) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the CUDA back end needs experts whose inputs are a multiple of ", kBandRows,
-                       " and whose width is a multiple of ", kBandRows / 2, ", not ",
-                       experts.up.cols, " and ", experts.width()));
-    }
+    ABSL_RETURN_IF_ERROR(ReserveProducts(rule, experts));
     ABSL_RETURN_IF_ERROR(CheckTiles(experts.up));
-    ABSL_RETURN_IF_ERROR(CheckTiles(experts.down));
-    num_experts_ = rule.num_experts;
-    const size_t num_routes = num_tokens * rule.top_k;
-    const size_t element = SizeOf(context_.shapes.dtype);
-    ABSL_RETURN_IF_ERROR(Grow(bunches_, num_routes * sizeof(Bunch)));
-    ABSL_RETURN_IF_ERROR(Grow(order_, num_routes * sizeof(int32_t)));
-    ABSL_RETURN_IF_ERROR(Grow(activated_, num_routes * experts.width() * element));
-    return Grow(results_, num_routes * experts.up.cols * element);
+    return CheckTiles(experts.down);
+  }
+
+  absl::StatusOr<std::shared_ptr<void>> Borrow(const RoutingRule& rule,
+                                               const ExpertWeights& experts) override {
+    auto loan = std::make_shared<Loan>();
+    ABSL_ASSIGN_OR_RETURN(loan->up, DescribeHostWeight(experts.up, /*gated=*/true, experts.count));
+    ABSL_ASSIGN_OR_RETURN(loan->down,
+                          DescribeHostWeight(experts.down, /*gated=*/false, experts.count));
+    ABSL_RETURN_IF_ERROR(ReserveProducts(rule, experts));
+    ABSL_RETURN_IF_ERROR(Grow(widened_, ExpertsPerPiece(experts) * WideExpertBytes(experts)));
+    context_.stream();  // Selects the device.
+    ABSL_ASSIGN_OR_RETURN(loan->pinned_up, Pin(loan->up.memory));
+    ABSL_ASSIGN_OR_RETURN(loan->pinned_down, Pin(loan->down.memory));
+    loans_[experts.up.data] = loan;
+    return loan;
   }
 
   void Route(const RouteArgs& args) override {
@@ -83,6 +124,62 @@ class CudaMixtureOps final : public MixtureOps {
   void Experts(const ExpertsArgs& args) override {
     const ExpertWeights& experts = args.experts;
     CHECK(experts.count > 0 && args.activation != Activation::kNone);
+    const Matrix results = {results_.data(), args.out.dtype, args.in.rows * args.routes.top_k,
+                            args.out.cols};
+    const auto found = loans_.find(experts.up.data);
+    if (const auto loan = found == loans_.end() ? nullptr : found->second.lock()) {
+      const int piece = ExpertsPerPiece(experts);
+      for (int first = 0; first < experts.count; first += piece) {
+        Multiply(args, Widen(*loan, experts, {first, std::min(piece, experts.count - first)}),
+                 results);
+      }
+    } else {
+      Multiply(args, experts, results);
+    }
+    LaunchCombine(context_.stream(), args, results);
+  }
+
+ private:
+  absl::Status Grow(Workspace& workspace, size_t bytes) {
+    return workspace.Grow(bytes, [this](size_t size) { return context_.backend.Allocate(size); });
+  }
+
+  absl::Status ReserveProducts(const RoutingRule& rule, const ExpertWeights& experts) {
+    if (experts.up.cols % kBandRows != 0 || experts.width() % (kBandRows / 2) != 0) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the CUDA back end needs experts whose inputs are a multiple of ", kBandRows,
+                       " and whose width is a multiple of ", kBandRows / 2, ", not ",
+                       experts.up.cols, " and ", experts.width()));
+    }
+    num_experts_ = rule.num_experts;
+    const size_t num_routes = static_cast<size_t>(context_.shapes.max_num_tokens) * rule.top_k;
+    const size_t element = SizeOf(context_.shapes.dtype);
+    ABSL_RETURN_IF_ERROR(Grow(bunches_, num_routes * sizeof(Bunch)));
+    ABSL_RETURN_IF_ERROR(Grow(order_, num_routes * sizeof(int32_t)));
+    ABSL_RETURN_IF_ERROR(Grow(activated_, num_routes * experts.width() * element));
+    return Grow(results_, num_routes * experts.up.cols * element);
+  }
+
+  // Fetches some of a loan's experts, counted from its first, as plain weights.
+  ExpertWeights Widen(const Loan& loan, const ExpertWeights& experts, Range some) {
+    const DType dtype = context_.shapes.dtype;
+    auto* next = static_cast<char*>(widened_.data());
+    const auto widen = [&](const HostWeight& host, const Weight& whole) {
+      const Weight wide = {next, dtype, whole.rows / experts.count * some.count, whole.cols};
+      for (const HostPanels& panels : host.matrices) {
+        const Matrix out = {next, dtype, wide.rows / static_cast<int>(host.matrices.size()),
+                            wide.cols};
+        LaunchWidenPanels(context_.stream(), out, panels, some);
+        next += out.size_bytes();
+      }
+      return wide;
+    };
+    return {widen(loan.up, experts.up), widen(loan.down, experts.down), experts.first + some.first,
+            some.count};
+  }
+
+  // Fills the rows of `results` whose routes go to `experts`.
+  void Multiply(const ExpertsArgs& args, const ExpertWeights& experts, const Matrix& results) {
     const Stream& stream = context_.stream();
     const ExpertPlan plan =
         PlanExperts(args.in.rows, args.routes.top_k, num_experts_, experts.count);
@@ -92,28 +189,23 @@ class CudaMixtureOps final : public MixtureOps {
       grouping.order = static_cast<int32_t*>(order_.data());
       LaunchGroupRoutes(stream, grouping, plan);
     }
-    const DType dtype = args.in.dtype;
-    const Matrix activated = {activated_.data(), dtype, plan.num_routes, experts.width()};
-    const Matrix results = {results_.data(), dtype, plan.num_routes, args.out.cols};
+    const DType dtype = results.dtype;
+    const Matrix activated = {activated_.data(), dtype, results.rows, experts.width()};
     ExpertGemmArgs up = ProductOf(activated, args.in, experts.up, grouping);
     up.activation = args.activation;
     LaunchExpertGemm(stream, dtype, up, plan);
     LaunchExpertGemm(stream, dtype, ProductOf(results, activated, experts.down, grouping), plan);
-    LaunchCombine(stream, args, results);
-  }
-
- private:
-  absl::Status Grow(Workspace& workspace, size_t bytes) {
-    return workspace.Grow(bytes, [this](size_t size) { return context_.backend.Allocate(size); });
   }
 
   const OpContext context_;
   int num_experts_ = 1;
+  absl::flat_hash_map<const void*, std::weak_ptr<const Loan>> loans_;  // By their first weight.
   Workspace logits_;
   Workspace bunches_;
   Workspace order_;
   Workspace activated_;
   Workspace results_;
+  Workspace widened_;
 };
 
 }  // namespace
