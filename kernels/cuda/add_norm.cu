@@ -10,8 +10,33 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-// One block per row, which stays in registers between the reduction and the scaling.
+// Leaves in `x` what is to be normalised, for an op with delta_gain or norm_before_add.
 template <typename T, int kVectorsPerThread>
+__device__ void AddWithOptions(const AddNormArgs& args, int row, uint4 (&x)[kVectorsPerThread]) {
+  const int cols = args.out.cols;
+  const T* delta = Row<T>(args.delta, row);
+  T* residual = Row<T>(args.residual, row);
+  float scale = 1;
+  if (args.delta_gain != nullptr) {
+    float squares = 0;
+    ForEachVector<kVectorsPerThread>(cols, [&](int, int col) {
+      const Floats values = LoadVector(delta + col);
+      squares += Sum(values * values);
+    });
+    scale = rsqrtf(BlockReduce(squares, Plus{}) / cols + args.epsilon);
+  }
+  ForEachVector<kVectorsPerThread>(cols, [&](int i, int col) {
+    const uint4 before = LoadPacked(residual + col);
+    Floats added = LoadVector(delta + col);
+    if (args.delta_gain != nullptr) added = added * scale * LoadVector(args.delta_gain + col);
+    const uint4 sum = Pack<T>(Unpack<T>(before) + added);
+    if (args.row_indices == nullptr) StorePacked(residual + col, sum);
+    x[i] = args.norm_before_add ? before : sum;
+  });
+}
+
+// One block per row, which stays in registers between the reduction and the scaling.
+template <typename T, int kVectorsPerThread, bool kHasOptions>
 __global__ void __launch_bounds__(kMaxThreads)
     AddNormKernel(const AddNormArgs args, const Fp8Rows fp8_out) {
   const int cols = args.out.cols;
@@ -25,14 +50,18 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int row = args.row_indices != nullptr ? args.row_indices[blockIdx.x] : blockIdx.x;
   T* residual = Row<T>(args.residual, row);
   uint4 x[kVectorsPerThread];
-  for_each_vector([&](int i, int col) {
-    x[i] = LoadPacked(residual + col);
-    if (args.delta.data != nullptr) {
-      x[i] = Pack<T>(Unpack<T>(x[i]) + LoadVector(Row<T>(args.delta, row) + col));
+  if constexpr (kHasOptions) {
+    AddWithOptions<T>(args, row, x);
+  } else {
+    for_each_vector([&](int i, int col) {
+      x[i] = LoadPacked(residual + col);
+      if (args.delta.data != nullptr) {
+        x[i] = Pack<T>(Unpack<T>(x[i]) + LoadVector(Row<T>(args.delta, row) + col));
+      }
+    });
+    if (args.delta.data != nullptr && args.row_indices == nullptr) {
+      for_each_vector([&](int i, int col) { StorePacked(residual + col, x[i]); });
     }
-  });
-  if (args.delta.data != nullptr && args.row_indices == nullptr) {
-    for_each_vector([&](int i, int col) { StorePacked(residual + col, x[i]); });
   }
 
   float mean = 0;
@@ -59,8 +88,12 @@ __global__ void __launch_bounds__(kMaxThreads)
 template <typename T, int kVectorsPerThread>
 void LaunchWith(const Stream& stream, const AddNormArgs& args, const Fp8Rows& fp8_out) {
   const int threads = RoundUp(CeilDiv(args.out.cols, kVectorsPerThread * kVectorSize), kWarpSize);
-  Launch(stream, AddNormKernel<T, kVectorsPerThread>, {dim3(args.out.rows), threads}, args,
-         fp8_out);
+  const bool has_options =
+      args.delta.data != nullptr && (args.delta_gain != nullptr || args.norm_before_add);
+  Launch(stream,
+         has_options ? AddNormKernel<T, kVectorsPerThread, true>
+                     : AddNormKernel<T, kVectorsPerThread, false>,
+         {dim3(args.out.rows), threads}, args, fp8_out);
 }
 
 }  // namespace

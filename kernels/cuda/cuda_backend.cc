@@ -6,14 +6,13 @@
 #include <optional>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/backend.h"
-#include "kernels/cuda/attention/work.h"
+#include "kernels/cuda/attention/planner.h"
 #include "kernels/cuda/gemm/linear.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/launchers.h"
@@ -72,18 +71,16 @@ class CudaBackend final : public Backend {
       return absl::InvalidArgumentError(
           "the CUDA back end does not compute in float32; use --dtype bfloat16 or float16");
     }
-    if (shapes.head_dim != 64 && shapes.head_dim != 128 && shapes.head_dim != 256) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the CUDA back end supports head sizes 64, 128 and 256, not ",
-                       shapes.head_dim, "; use --device cpu"));
-    }
     dtype_ = shapes.dtype;
     kv_dtype_ = shapes.fp8_kv_cache ? DType::kFp8 : dtype_;
     batch_invariant_ = shapes.batch_invariant;
-    ABSL_RETURN_IF_ERROR(PrepareAttention(shapes));
+    if (!shapes.latent_attention) {
+      ABSL_RETURN_IF_ERROR(PrepareAttention(shapes));
+    }
     LoadCopyBlocksKernel();
-    ABSL_ASSIGN_OR_RETURN(char* workspace, Reserve<char>(LibraryGemm::kWorkspaceBytes));
-    linear_.emplace(shapes, allocator(), workspace);
+    ABSL_ASSIGN_OR_RETURN(gemm_workspace_, Allocate(LibraryGemm::kWorkspaceBytes));
+    Zero(gemm_workspace_.get(), LibraryGemm::kWorkspaceBytes);
+    linear_.emplace(shapes, allocator(), gemm_workspace_.get());
     ABSL_ASSIGN_OR_RETURN(Buffer staging, AllocateHost(WeightUploader::kStagingBytes));
     uploader_.emplace(device_index_, std::move(staging));
     const OpContext context = {shapes, *this, [this]() -> const Stream& { return stream(); }};
@@ -181,6 +178,8 @@ class CudaBackend final : public Backend {
       LaunchAddEntries(stream(),
                        {args.out, segment, args.token_table, args.token_indices, args.first_token});
     }
+    if (args.table.layout != nullptr && args.scale != 1)
+      LaunchScale(stream(), args.out, args.scale);
     for (const Segment& segment : LayoutOf(args.position_table).segments) {
       LaunchAddEntries(stream(), {args.out, segment, args.positions});
     }
@@ -191,23 +190,27 @@ class CudaBackend final : public Backend {
     LaunchAddNorm(stream(), args, linear_->PrepareInput(args.out, args.reader));
   }
 
-  void Linear(const LinearArgs& args) override { linear_->Run(stream(), args); }
+  void Linear(const LinearArgs& args) override {
+    linear_->Run(stream(), args);
+    if (args.softcap == 0) return;
+    CHECK(args.out.dtype == DType::kF32);
+    LaunchCapLogits(stream(), args.out, args.softcap);
+  }
 
   void RopeStore(const RopeStoreArgs& args) override { LaunchRopeStore(stream(), args); }
 
-  void PlanAttention(const Batch& batch) override {
-    LaunchPlanAttention(stream(), ForAttention(batch), attention_);
-  }
+  void PlanAttention(const Batch& batch) override { attention_.Plan(stream(), batch); }
 
   void Attention(const AttentionArgs& given) override {
     AttentionArgs args = given;
-    args.batch = ForAttention(given.batch);
-    if (args.batch.num_decode_seqs > 0) LaunchDecodeAttention(stream(), args, attention_);
+    args.batch = attention_.AsPlanned(given.batch);
+    const AttentionWork& work = attention_.work();
+    if (args.batch.num_decode_seqs > 0) LaunchDecodeAttention(stream(), args, work);
     if (args.batch.num_decode_seqs == args.batch.num_seqs) return;
-    if (stream_.use_sm90_kernels && args.cache.head_dim == 128) {
-      LaunchPrefillAttentionSm90(stream(), args, attention_);
+    if (stream_.use_sm90_kernels && args.cache.head_dim == 128 && args.softcap == 0) {
+      LaunchPrefillAttentionSm90(stream(), args, work);
     } else {
-      LaunchPrefillAttention(stream(), args, attention_);
+      LaunchPrefillAttention(stream(), args, work);
     }
   }
 
@@ -250,37 +253,15 @@ class CudaBackend final : public Backend {
                         .size_bytes = matrix.size_bytes()};
   }
 
-  // The prefill kernels take a row's keys in the same steps wherever its chunk begins and ends, so
-  // batch invariance only needs decoding to go through them too.
-  Batch ForAttention(Batch batch) const {
-    if (batch_invariant_) batch.num_decode_seqs = 0;
-    return batch;
-  }
-
-  // Zeroed device memory that lives as long as the back end.
-  template <typename T>
-  absl::StatusOr<T*> Reserve(size_t count) {
-    ABSL_ASSIGN_OR_RETURN(Buffer buffer, Allocate(count * sizeof(T)));
-    Zero(buffer.get(), count * sizeof(T));
-    return static_cast<T*>(workspace_.emplace_back(std::move(buffer)).get());
-  }
-
   absl::Status PrepareAttention(const OpShapes& shapes) {
-    AttentionWork& work = attention_;
-    work.group_size = shapes.num_heads / shapes.num_kv_heads;
-    work.group_reciprocal = CeilDiv<uint32_t>(1U << 31, work.group_size);
-    work.blocks_per_split = shapes.num_kv_heads * CeilDiv(work.group_size, kDecodeRows);
-    work.target_splits = CeilDiv(2 * stream_.num_sms, work.blocks_per_split);
-    const size_t max_tiles = work.MaxTiles(shapes.max_num_tokens, shapes.max_num_seqs);
-    const size_t partial_rows = work.MaxPartials() * shapes.num_heads;
-    ABSL_ASSIGN_OR_RETURN(work.splits,
-                          Reserve<DecodeSplit>(2 * work.MaxSplits(shapes.max_num_seqs)));
-    ABSL_ASSIGN_OR_RETURN(work.tiles, Reserve<PrefillTile>(2 * max_tiles));
-    ABSL_ASSIGN_OR_RETURN(work.partial_outputs, Reserve<float>(partial_rows * shapes.head_dim));
-    ABSL_ASSIGN_OR_RETURN(work.partial_weights, Reserve<float>(partial_rows));
-    ABSL_ASSIGN_OR_RETURN(work.arrivals,
-                          Reserve<int32_t>(work.MaxPartials() * work.blocks_per_split));
-    return absl::OkStatus();
+    if (shapes.head_dim <= 0 || shapes.head_dim > kMaxHeadDim ||
+        shapes.head_dim % kHeadDimMultiple != 0) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "the CUDA back end supports head sizes that are multiples of %d up to %d, not %d; use "
+          "--device cpu",
+          kHeadDimMultiple, kMaxHeadDim, shapes.head_dim));
+    }
+    return attention_.Reserve(*this, shapes, kDecodeRows, 2 * stream_.num_sms);
   }
 
   int device_index_;
@@ -291,8 +272,8 @@ class CudaBackend final : public Backend {
   DType dtype_ = DType::kBF16;
   DType kv_dtype_ = DType::kBF16;
   bool batch_invariant_ = false;
-  std::vector<Buffer> workspace_;
-  AttentionWork attention_;
+  Buffer gemm_workspace_;
+  AttentionPlanner attention_;
   std::optional<LinearRunner> linear_;
   std::optional<WeightUploader> uploader_;
   std::shared_ptr<MixtureOps> mixture_ops_;

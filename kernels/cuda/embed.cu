@@ -17,7 +17,7 @@ __global__ void EmbedKernel(const EmbedArgs args) {
   const int entry = args.token_table[args.token_indices[row]] - args.first_token;
   const bool is_held = args.table.layout == nullptr && entry >= 0 && entry < args.table.rows;
   for (int col = threadIdx.x * kVectorSize; col < args.out.cols; col += kThreads * kVectorSize) {
-    Floats x = is_held ? LoadVector(Row<T>(args.table, entry) + col) : Floats{};
+    Floats x = is_held ? LoadVector(Row<T>(args.table, entry) + col) * args.scale : Floats{};
     if (args.position_table.data != nullptr && args.position_table.layout == nullptr) {
       x = x + LoadVector(Row<T>(args.position_table, args.positions[row]) + col);
     }
@@ -25,7 +25,24 @@ __global__ void EmbedKernel(const EmbedArgs args) {
   }
 }
 
+// One block per row.
+template <typename T>
+__global__ void ScaleKernel(const Matrix matrix, float scale) {
+  LetNextKernelStart();
+  WaitForEarlierKernels();
+  T* row = Row<T>(matrix, blockIdx.x);
+  for (int col = threadIdx.x * kVectorSize; col < matrix.cols; col += kThreads * kVectorSize) {
+    StoreVector(row + col, LoadVector(row + col) * scale);
+  }
+}
+
 }  // namespace
+
+void LaunchScale(const Stream& stream, const Matrix& matrix, float scale) {
+  WithElementType(matrix.dtype, [&]<typename T>(T) {
+    Launch(stream, ScaleKernel<T>, {dim3(matrix.rows), kThreads}, matrix, scale);
+  });
+}
 
 void LaunchEmbed(const Stream& stream, const EmbedArgs& args) {
   WithElementType(args.out.dtype, [&]<typename T>(T) {

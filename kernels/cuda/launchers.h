@@ -25,8 +25,20 @@ struct BareProduct {
   bool interleaved = false;  // As in Segment.
 };
 
+// The head sizes that have kernels of their own. Others go through more general ones.
+constexpr bool IsUsualHeadDim(int head_dim) {
+  return head_dim == 64 || head_dim == 128 || head_dim == 256;
+}
+inline constexpr int kHeadDimMultiple = 16;
+inline constexpr int kMaxHeadDim = 256;
+
 // Leaves out the tables that are quantized; see LaunchAddEntries.
 void LaunchEmbed(const Stream& stream, const EmbedArgs& args);
+
+// Multiplies a 16-bit matrix in place.
+void LaunchScale(const Stream& stream, const Matrix& matrix, float scale);
+// LinearArgs::softcap, in place.
+void LaunchCapLogits(const Stream& stream, const Matrix& logits, float softcap);
 
 void LaunchAddNorm(const Stream& stream, const AddNormArgs& args, const Fp8Rows& fp8_out);
 void LaunchRopeStore(const Stream& stream, const RopeStoreArgs& args);

@@ -3,6 +3,8 @@
 // A block takes one split of one KV head. Its warps take the split's KV blocks in turn, each
 // through a pipeline of its own, and meet only to merge. Where a sequence has several splits, the
 // block that finishes last merges those too, which saves a second kernel.
+#include "kernels/cuda/attention/merge.cuh"
+#include "kernels/cuda/attention/variants.cuh"
 #include "kernels/cuda/attention/warp_attention.cuh"
 #include "kernels/cuda/attention/work.h"
 #include "kernels/cuda/device/dependency.cuh"
@@ -42,41 +44,6 @@ struct Heads {
   int count;
 };
 
-// Four columns of a row of attention over some of its keys.
-struct Partial {
-  float4 output;
-  float weight;  // log2 of the softmax's denominator.
-};
-
-// Combines load(0), ..., load(count - 1), in that order. The loads of a batch are independent, so
-// they cost one trip to memory.
-template <int kBatch, typename Load>
-__device__ Partial Merge(int count, Load load) {
-  float4 sum = {};
-  float total = 0;
-  float best = -INFINITY;
-  for (int first = 0; first < count; first += kBatch) {
-    Partial parts[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      parts[i] = first + i < count ? load(first + i) : Partial{{}, -INFINITY};
-    }
-#pragma unroll
-    for (const Partial& part : parts) {
-      if (part.weight == -INFINITY) continue;
-      const float new_best = fmaxf(best, part.weight);
-      const float keep = Exp2(best - new_best);
-      const float add = Exp2(part.weight - new_best);
-      sum = {sum.x * keep + part.output.x * add, sum.y * keep + part.output.y * add,
-             sum.z * keep + part.output.z * add, sum.w * keep + part.output.w * add};
-      total = total * keep + add;
-      best = new_best;
-    }
-  }
-  const float scale = total == 0 ? 0 : __fdividef(1, total);
-  return {{sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale}, best + __log2f(total)};
-}
-
 // Leaves a warp's rows of output in `shared`, each followed by its weight.
 template <bool kIsFp8, typename T, int kHeadDim>
 __device__ void StoreResult(WarpAttention<T, kHeadDim>& attention, int num_rows, char* shared) {
@@ -102,11 +69,12 @@ __device__ void StoreResult(WarpAttention<T, kHeadDim>& attention, int num_rows,
 }
 
 // One warp attends to its KV blocks, and leaves its result in `shared`.
-template <typename T, int kHeadDim, bool kIsFp8>
+template <typename T, int kHeadDim, bool kIsFp8, bool kIsGeneral>
 __device__ void AttendToSplit(const AttentionArgs& args, const DecodeSplit& split,
                               const Heads& heads, char* shared) {
   using S = Shape<kHeadDim, kIsFp8>;
   constexpr int kStages = S::kStages;
+  const int head_dim = kIsGeneral ? args.cache.head_dim : kHeadDim;
   const int lane = LaneIndex();
   const auto visible = VisibleKeys::At(split.seq_len - 1, split.seq_len - 1, args.sliding_window);
   const int window_start = max(visible.first[0], 0) / kBlockSize;
@@ -129,7 +97,8 @@ __device__ void AttendToSplit(const AttentionArgs& args, const DecodeSplit& spli
       const int rows = split.seq_len - index * kBlockSize;
       const auto copy = [&](uint32_t to, int64_t offset) {
         const auto* cache = static_cast<const uint16_t*>(args.cache.data);
-        SharedTile<S::kRowSize>::CopyKvTile(to, cache + (kIsFp8 ? offset >> 1 : offset), rows);
+        SharedTile<S::kRowSize>::CopyKvTile(to, cache + (kIsFp8 ? offset >> 1 : offset), rows,
+                                            kIsFp8 ? head_dim / 2 : head_dim);
       };
       copy(stage_of(turn), args.cache.KeyOffset(block, heads.kv_head));
       copy(stage_of(turn) + S::kTileBytes, args.cache.ValueOffset(block, heads.kv_head));
@@ -139,11 +108,12 @@ __device__ void AttendToSplit(const AttentionArgs& args, const DecodeSplit& spli
 
   WarpAttention<T, kHeadDim> attention(args.scale * kLog2E);
   const T* queries =
-      Row<T>(args.qkv, split.seq) + heads.first * kHeadDim + lane % 4 * (kIsFp8 ? 4 : 2);
+      Row<T>(args.qkv, split.seq) + heads.first * head_dim + lane % 4 * (kIsFp8 ? 4 : 2);
   constexpr int kSecondPair = kIsFp8 ? 2 : 8;
   const auto query_pair = [&](int row, int col) {
-    return row < heads.count ? *reinterpret_cast<const uint32_t*>(queries + row * kHeadDim + col)
-                             : 0;
+    return row < heads.count && col < head_dim
+               ? *reinterpret_cast<const uint32_t*>(queries + row * head_dim + col)
+               : 0;
   };
 #pragma unroll
   for (int k = 0; k < kHeadDim / 16; ++k) {
@@ -157,7 +127,10 @@ __device__ void AttendToSplit(const AttentionArgs& args, const DecodeSplit& spli
   for (int turn = 0, index = begin; index < end; ++turn, index += S::kWarps) {
     WaitForCopies<kStages - 1>();
     __syncwarp();
-    const auto mask = [&](auto& scores) { visible.Mask(scores, index * kBlockSize); };
+    const auto mask = [&](auto& scores) {
+      if constexpr (kIsGeneral) CapScores(scores, args.scale, args.softcap);
+      visible.Mask(scores, index * kBlockSize);
+    };
     if constexpr (kIsFp8) {
       attention.AttendToFp8(stage_of(turn), stage_of(turn) + S::kTileBytes, mask);
     } else {
@@ -184,7 +157,7 @@ __device__ bool IsLastToArrive(const DecodeSplit& split, const AttentionWork& wo
 }
 
 // Grid: (work.blocks_per_split, splits).
-template <typename T, int kHeadDim, bool kIsFp8>
+template <typename T, int kHeadDim, bool kIsFp8, bool kIsGeneral>
 __global__ void __launch_bounds__(Shape<kHeadDim, kIsFp8>::kThreads)
     DecodeAttentionKernel(const AttentionArgs args, const AttentionWork work) {
   using S = Shape<kHeadDim, kIsFp8>;
@@ -195,23 +168,25 @@ __global__ void __launch_bounds__(Shape<kHeadDim, kIsFp8>::kThreads)
   if (split.count == 0) return;
   const Heads heads(work.group_size);
 
-  AttendToSplit<T, kHeadDim, kIsFp8>(args, split, heads, shared + WarpIndex() * S::kWarpBytes);
+  AttendToSplit<T, kHeadDim, kIsFp8, kIsGeneral>(args, split, heads,
+                                                 shared + WarpIndex() * S::kWarpBytes);
   __syncthreads();
 
+  const int head_dim = kIsGeneral ? args.cache.head_dim : kHeadDim;
   const auto for_each_quad = [&](auto body) {
-    for (int i = threadIdx.x * 4; i < heads.count * kHeadDim; i += S::kThreads * 4) {
-      body(i / kHeadDim, i % kHeadDim);
+    for (int i = threadIdx.x * 4; i < heads.count * head_dim; i += S::kThreads * 4) {
+      body(i / head_dim, i % head_dim);
     }
   };
   const auto write_output = [&](int row, int col, float4 y) {
-    T* out = Row<T>(args.out, split.seq) + (heads.first + row) * kHeadDim + col;
+    T* out = Row<T>(args.out, split.seq) + (heads.first + row) * head_dim + col;
     *reinterpret_cast<uint2*>(out) = {PackPair<T>(y.x, y.y), PackPair<T>(y.z, y.w)};
   };
   const auto partial_row = [&](int split_index, int row) {
     return (split.first_partial + split_index) * args.num_heads + heads.first + row;
   };
   const auto partial_output = [&](int index, int col) {
-    return reinterpret_cast<float4*>(work.partial_outputs + index * kHeadDim + col);
+    return reinterpret_cast<float4*>(work.partial_outputs + index * head_dim + col);
   };
 
   for_each_quad([&](int row, int col) {
@@ -244,13 +219,12 @@ void LaunchDecodeAttention(const Stream& stream, const AttentionArgs& args,
   // A sequence or two gain more from overlapping other kernels than from several blocks per SM.
   const bool is_small = args.batch.num_decode_seqs * work.blocks_per_split <= stream.num_sms / 8;
   const int carveout = is_small ? stream.carveout : kLargestCarveout;
-  WithHeadType(args.out.dtype, args.cache.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
-    constexpr int kHeadDim = HeadDim::value;
+  WithVariant(args, [&]<typename T, int kHeadDim, bool kIsGeneral>() {
     using S = Shape<kHeadDim, false>;
     static_assert(S::kSharedBytes == Shape<kHeadDim, true>::kSharedBytes);
     Launch(stream,
-           args.cache.dtype == DType::kFp8 ? DecodeAttentionKernel<T, kHeadDim, true>
-                                           : DecodeAttentionKernel<T, kHeadDim, false>,
+           args.cache.dtype == DType::kFp8 ? DecodeAttentionKernel<T, kHeadDim, true, kIsGeneral>
+                                           : DecodeAttentionKernel<T, kHeadDim, false, kIsGeneral>,
            {grid, S::kThreads, S::kSharedBytes, carveout}, args, work);
   });
 }

@@ -15,14 +15,22 @@ struct Fp8Tile {
   static constexpr int kChunksPerRow = kHeadDim / 16;
   static constexpr int kChunksPerLane = kBytes / 16 / kWarpSize;
 
-  // A warp starts copying the tile at `offset` of the cache. Rows from `num_rows` on become zero.
+  // A warp starts copying the tile at `offset` of the cache. Rows from `num_rows` on become zero,
+  // and in a general kernel so does what lies past the cache's head size.
+  template <bool kIsGeneral = false>
   __device__ static void Stage(char* staging, const KvCache& cache, int64_t offset, int num_rows) {
     const char* tile = static_cast<const char*>(cache.data) + offset;
 #pragma unroll
     for (int i = 0; i < kChunksPerLane; ++i) {
       const int chunk = i * kWarpSize + LaneIndex();
-      CopyAsync(SharedAddress(staging) + 16 * chunk, tile + 16 * chunk,
-                chunk / kChunksPerRow < num_rows);
+      const uint32_t to = SharedAddress(staging) + 16 * chunk;
+      if constexpr (kIsGeneral) {
+        const int row = chunk / kChunksPerRow;
+        const int col = chunk % kChunksPerRow * 16;
+        CopyAsync(to, tile + row * cache.head_dim + col, row < num_rows && col < cache.head_dim);
+      } else {
+        CopyAsync(to, tile + 16 * chunk, chunk / kChunksPerRow < num_rows);
+      }
     }
   }
 

@@ -4,6 +4,7 @@
 // values together, one step ahead of the tensor cores.
 #include "kernels/cuda/attention/fp8_tile.cuh"
 #include "kernels/cuda/attention/prefill_rows.cuh"
+#include "kernels/cuda/attention/variants.cuh"
 #include "kernels/cuda/attention/work.h"
 #include "kernels/cuda/device/dependency.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -29,11 +30,11 @@ struct Shape {
 };
 
 // Grid: KV heads * tiles.
-template <typename T, int kHeadDim>
+template <typename T, int kHeadDim, bool kIsGeneral>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     PrefillAttentionKernel(const AttentionArgs args, const AttentionWork work) {
   using S = Shape<kHeadDim>;
-  using Rows = PrefillRows<T, kHeadDim>;
+  using Rows = PrefillRows<T, kHeadDim, kIsGeneral>;
   extern __shared__ __align__(128) char shared[];
   LetNextKernelStart();
   WaitForEarlierKernels();
@@ -41,7 +42,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (tile.query_len == 0) return;
   const int kv_head = blockIdx.x % args.cache.num_kv_heads;
   const int warp = WarpIndex();
-  const Rows rows(tile, work, kv_head, warp);
+  const int head_dim = kIsGeneral ? args.cache.head_dim : kHeadDim;
+  const Rows rows(tile, work, kv_head, warp, head_dim);
   char* staging = shared + warp * Rows::kBytes;
 
   WarpAttention<T, kHeadDim> attention(args.scale * kLog2E);
@@ -68,11 +70,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     const int64_t offset = warp < S::kBlocksPerStep ? args.cache.KeyOffset(block, kv_head)
                                                     : args.cache.ValueOffset(block, kv_head);
     if (is_fp8) {
-      Fp8Tile<kHeadDim>::Stage(codes, args.cache, offset, steps.end - key);
+      Fp8Tile<kHeadDim>::template Stage<kIsGeneral>(codes, args.cache, offset, steps.end - key);
     } else {
       SharedTile<kHeadDim>::CopyKvTile(SharedAddress(stage_of(first_key)) + warp * S::kTileBytes,
                                        static_cast<const T*>(args.cache.data) + offset,
-                                       steps.end - key);
+                                       steps.end - key, head_dim);
     }
     CommitCopies();
   };
@@ -90,6 +92,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     start_copy(first_key + S::kKeys);
     const uint32_t stage = SharedAddress(stage_of(first_key));
     attention.template Attend<S::kKeys>(stage, stage + S::kStageBytes / 2, [&](auto& scores) {
+      if constexpr (kIsGeneral) CapScores(scores, args.scale, args.softcap);
       if (steps.NeedsMask(first_key)) visible.Mask(scores, first_key);
     });
   }
@@ -102,10 +105,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 void LaunchPrefillAttention(const Stream& stream, const AttentionArgs& args,
                             const AttentionWork& work) {
   const dim3 grid(args.cache.num_kv_heads * work.MaxTiles(args.batch));
-  WithHeadType(args.out.dtype, args.cache.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
-    using S = Shape<HeadDim::value>;
+  WithVariant(args, [&]<typename T, int kHeadDim, bool kIsGeneral>() {
+    using S = Shape<kHeadDim>;
     const int shared_bytes = S::kSharedBytes + (args.cache.dtype == DType::kFp8 ? S::kFp8Bytes : 0);
-    Launch(stream, PrefillAttentionKernel<T, HeadDim::value>,
+    Launch(stream, PrefillAttentionKernel<T, kHeadDim, kIsGeneral>,
            {grid, kWarps * kWarpSize, shared_bytes, kLargestCarveout}, args, work);
   });
 }

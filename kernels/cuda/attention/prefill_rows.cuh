@@ -28,19 +28,21 @@ struct KeySteps {
   int common_end;
 };
 
-// One warp's 16 rows of a tile, for one KV head.
-template <typename T, int kHeadDim>
+// One warp's 16 rows of a tile, for one KV head. kIsGeneral is as in variants.cuh.
+template <typename T, int kHeadDim, bool kIsGeneral = false>
 class PrefillRows {
  public:
   using Tile = SharedTile<kHeadDim>;
   // The shared memory that queries, or outputs, pass through to make their accesses 16 bytes wide.
   static constexpr int kBytes = 16 * Tile::kRowBytes;
 
-  __device__ PrefillRows(const PrefillTile& tile, const AttentionWork& work, int kv_head, int warp)
+  __device__ PrefillRows(const PrefillTile& tile, const AttentionWork& work, int kv_head, int warp,
+                         int head_dim = kHeadDim)
       : tile_(tile),
         work_(work),
         first_head_(kv_head * work.group_size),
-        first_row_(tile.first_row + 16 * warp) {}
+        first_row_(tile.first_row + 16 * warp),
+        head_dim_(head_dim) {}
 
   __device__ VisibleKeys Visible(int window) const {
     const int row = first_row_ + LaneIndex() / 4;
@@ -49,7 +51,7 @@ class PrefillRows {
 
   __device__ void CopyQueries(const Matrix& qkv, const char* shared) const {
     Tile::ForEachChunk([&](int row, int chunk) {
-      const bool exists = Exists(row);
+      const bool exists = Exists(row, chunk);
       CopyAsync(SharedAddress(shared) + Tile::Offset(row, chunk),
                 exists ? Head(qkv, row) + chunk * kVectorSize : qkv.data, exists);
     });
@@ -67,15 +69,16 @@ class PrefillRows {
     }
     __syncwarp();
     Tile::ForEachChunk([&](int row, int chunk) {
-      if (!Exists(row)) return;
+      if (!Exists(row, chunk)) return;
       StorePacked(Head(out, row) + chunk * kVectorSize,
                   LoadPacked(shared + Tile::Offset(row, chunk)));
     });
   }
 
  private:
-  __device__ bool Exists(int row) const {
-    return first_row_ + row < tile_.query_len * work_.group_size;
+  __device__ bool Exists(int row, int chunk) const {
+    return first_row_ + row < tile_.query_len * work_.group_size &&
+           (!kIsGeneral || chunk * kVectorSize < head_dim_);
   }
 
   __device__ int PositionOf(int row) const {
@@ -85,13 +88,14 @@ class PrefillRows {
   __device__ T* Head(const Matrix& matrix, int row) const {
     const int token = work_.TokenOfRow(first_row_ + row);
     const int head = first_head_ + first_row_ + row - token * work_.group_size;
-    return Row<T>(matrix, tile_.first_token + token) + head * kHeadDim;
+    return Row<T>(matrix, tile_.first_token + token) + head * (kIsGeneral ? head_dim_ : kHeadDim);
   }
 
   PrefillTile tile_;
   const AttentionWork& work_;
   int first_head_;
   int first_row_;
+  int head_dim_;
 };
 
 }  // namespace baton::cuda

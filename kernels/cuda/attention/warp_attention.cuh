@@ -39,12 +39,12 @@ struct SharedTile {
   }
 
   // A warp starts copying one head's tile of a KV block. Rows from `num_rows` on become zero: their
-  // slots may hold NaN, which a zero weight would not cancel.
+  // slots may hold NaN, which a zero weight would not cancel. So does what lies past `row_size`.
   template <typename T>
-  __device__ static void CopyKvTile(uint32_t shared, const T* tile, int num_rows) {
+  __device__ static void CopyKvTile(uint32_t shared, const T* tile, int num_rows, int row_size) {
     ForEachChunk([&](int row, int chunk) {
-      CopyAsync(shared + Offset(row, chunk), tile + row * kHeadDim + chunk * kVectorSize,
-                row < num_rows);
+      CopyAsync(shared + Offset(row, chunk), tile + row * row_size + chunk * kVectorSize,
+                row < num_rows && chunk * kVectorSize < row_size);
     });
   }
 };
@@ -53,6 +53,20 @@ __device__ inline float Exp2(float x) {
   float y = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+// Applies AttentionArgs::softcap to scores that are not yet scaled. The GPU's own tanh has too few
+// bits for a cap of 50.
+template <int kTiles>
+__device__ void CapScores(float (&scores)[kTiles][4], float scale, float softcap) {
+  if (softcap == 0) return;
+  const float limit = __fdividef(softcap, scale);
+  const float rate = __fdividef(2 * kLog2E, limit);
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) {
+    float& score = scores[i / 4][i % 4];
+    score = limit - __fdividef(2 * limit, Exp2(score * rate) + 1);
+  }
 }
 
 // The keys that each of a lane's two rows sees: first[half] to last[half], inclusive.

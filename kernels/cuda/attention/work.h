@@ -80,7 +80,7 @@ void LaunchDecodeAttention(const Stream& stream, const AttentionArgs& args,
 void LaunchPrefillAttention(const Stream& stream, const AttentionArgs& args,
                             const AttentionWork& work);
 
-// The same result as LaunchPrefillAttention, for head size 128 on Hopper.
+// The same result as LaunchPrefillAttention, for head size 128 without a cap, on Hopper.
 void LaunchPrefillAttentionSm90(const Stream& stream, const AttentionArgs& args,
                                 const AttentionWork& work);
 
