@@ -243,10 +243,11 @@ TEST_P(AttentionTest, CapsScores) {
   }
 }
 
-TEST_P(AttentionTest, TakesHeadSizesThatAreNotTheUsualPowersOfTwo) {
+TEST_P(AttentionTest, TakesOtherHeadSizes) {
   for (const bool fp8 : {false, true}) {
     fp8_kv_cache_ = fp8;
-    for (const Heads& heads : {Heads{20, 1, 32}, Heads{2, 2, 80}, Heads{6, 2, 96}}) {
+    for (const Heads& heads :
+         {Heads{20, 1, 32}, Heads{2, 2, 80}, Heads{6, 2, 96}, Heads{1, 1, 144}}) {
       Use(heads);
       Check({.decodes = {1, 17, 0, 900}, .prefills = {{17, 0}, {1, 40}, {70, 130}}}, {0, 20});
     }

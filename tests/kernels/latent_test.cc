@@ -193,6 +193,8 @@ TEST_P(LatentTest, KeepsAnFp8Cache) {
   fp8_kv_cache_ = true;
   Use(DeepSeek(5));
   Check({.decodes = {1, 17, 0, 700}, .prefills = {{17, 0}, {20, 130}}});
+  Use(DeepSeek(36));
+  Check({.decodes = {33, 270}});
 }
 
 TEST_P(LatentTest, ReplaysFromAGraphWithOtherLengths) {
