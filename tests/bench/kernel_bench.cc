@@ -16,6 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "tests/bench/support/op_bench.h"
 #include "worker/model/decoder.h"
+#include "worker/model/modules.h"
 
 namespace baton {
 namespace {
@@ -109,10 +110,12 @@ class Bench : public OpBench {
         shard_(OrDie(PlanShard(whole_spec_, 0, options.tensor_parallel_size))),
         spec_(LocalSpec(whole_spec_, shard_)),
         checkpoint_(OrDie(OpenCheckpoint(options.model, {true, options.quantization, kDType}))) {
-    QCHECK_OK(
-        backend_->Prepare({kDType, spec_.num_heads, spec_.num_kv_heads, spec_.head_dim, kMaxTokens,
-                           kMaxSeqs, options.deterministic, options.fp8_kv_cache}));
-    cache_ = {nullptr, backend_->kv_dtype(), kCacheBlocks, spec_.num_kv_heads, spec_.head_dim};
+    OpShapes shapes = OpShapesOf(spec_, {kMaxTokens, kMaxSeqs}, kDType);
+    shapes.batch_invariant = options.deterministic;
+    shapes.fp8_kv_cache = options.fp8_kv_cache;
+    QCHECK_OK(backend_->Prepare(shapes));
+    cache_ = LayerCache(spec_, backend_->kv_dtype());
+    cache_.num_blocks = kCacheBlocks;
     cache_.data =
         Normal(kCacheBlocks, static_cast<int>(cache_.block_elements()), cache_.dtype).data;
     absl::PrintF("%s; %s weights, %s KV, rank 0 of %d\n", backend_->device().name,
@@ -123,6 +126,7 @@ class Bench : public OpBench {
   ~Bench() { backend_->Synchronize(); }
 
   void Attention() {
+    QCHECK(!spec_.is_latent()) << "latent_bench times this model's attention";
     const Matrix qkv = Normal(kMaxTokens, spec_.qkv_size());
     const Matrix out = Normal(kMaxTokens, spec_.query_size());
     const auto time = [&](Sequences sequences) {
@@ -159,10 +163,13 @@ class Bench : public OpBench {
 
   // Each product prepares its own input, which in a step the op before it may have done.
   void Gemms() {
+    QCHECK(!spec_.is_latent() && !spec_.has_experts()) << "gemms needs a plain, dense model";
     ModelSpec layers_only = whole_spec_;
     layers_only.vocab_size = shard_.size;
     const Shard shard = OrDie(PlanShard(layers_only, 0, shard_.size));
-    const ModelWeights weights = OrDie(LoadWeights(layers_only, *checkpoint_, *backend_, shard));
+    const ModelWeights weights =
+        OrDie(LoadWeights({layers_only, *checkpoint_, NamesIn(layers_only, *checkpoint_), shard},
+                          *backend_, /*host=*/nullptr));
     const Matrix normed = Normal(kMaxTokens, spec_.hidden_size);
     const Matrix qkv = Normal(kMaxTokens, spec_.qkv_size());
     const Matrix attended = Normal(kMaxTokens, spec_.query_size());
@@ -174,19 +181,19 @@ class Bench : public OpBench {
         (spec_.qkv_size() + spec_.query_size() + spec_.up_size() + spec_.intermediate_size);
     for (const int rows : RowsOr({1, 16, 32, 256, kMaxTokens})) {
       const double seconds = Seconds(1, [&](int) {
-        for (const LayerWeights& layer : weights.layers) {
-          backend_->Linear({qkv.Top(rows), normed.Top(rows), layer.qkv.weight});
-          backend_->Linear({delta.Top(rows), attended.Top(rows), layer.attention_output.weight});
-          backend_->Linear({activated.Top(rows), normed.Top(rows), layer.up.weight, nullptr,
-                            spec_.activation, spec_.gated(), up.data, layer.down.weight});
+        for (const auto& [mixer, feed_forward] : weights.layers) {
+          backend_->Linear({qkv.Top(rows), normed.Top(rows), mixer.qkv.weight});
+          backend_->Linear({delta.Top(rows), attended.Top(rows), mixer.output.weight});
+          backend_->Linear({activated.Top(rows), normed.Top(rows), feed_forward.up.weight, nullptr,
+                            spec_.activation, spec_.gated(), up.data, feed_forward.down.weight});
           backend_->Linear({.out = delta.Top(rows),
                             .in = activated.Top(rows),
-                            .weight = layer.down.weight,
+                            .weight = feed_forward.down.weight,
                             .in_is_prepared = true});
         }
       });
       absl::PrintF("all layers' GEMMs, %d rows: %.3f ms, %.0f GB/s, %.0f TFLOP/s\n", rows,
-                   seconds * 1e3, weights.size_bytes / seconds / 1e9,
+                   seconds * 1e3, weights.storage.size_bytes / seconds / 1e9,
                    2 * num_weights * rows / seconds / 1e12);
     }
   }
