@@ -38,8 +38,8 @@ Options ParseOptions(int argc, char** argv) {
     } else if (word == "--cpu") {
       options.on_cpu = true;
     } else {
-      QCHECK(word == "--heads" && ++i < argc && absl::SimpleAtoi(argv[i], &options.num_heads))
-          << kUsage;
+      QCHECK(word == "--heads" && i + 1 < argc) << kUsage;
+      QCHECK(absl::SimpleAtoi(argv[++i], &options.num_heads)) << kUsage;
     }
   }
   return options;
