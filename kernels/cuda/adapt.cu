@@ -20,11 +20,11 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kBlocksPerSm = 4;
 // Four lanes with a vector each.
 constexpr int kGroupCols = 4 * kVectorSize;
-// Both kernels give a block this many columns: the first of `in`, the second of `out`.
-constexpr int kBlockCols = kAdapterSplitCols;
-constexpr int kWarpCols = kBlockCols / kWarps;
+// The first kernel gives a block kAdapterSplitCols of `in`, and the second these many of `out`.
+constexpr int kBlockCols = 512;
+constexpr int kWarpCols = kAdapterSplitCols / kWarps;
 constexpr int kGroups = kWarpCols / kGroupCols;
-constexpr int kSectorBytes = 32;
+constexpr int kOutGroups = kBlockCols / kWarps / kGroupCols;
 
 template <typename T>
 struct Site {
@@ -45,7 +45,7 @@ __device__ Site<T> FindSite(const AdaptArgs& args, const AdapterTile& tile) {
 // The scratch is [tile][split][part][rank step] pieces.
 __device__ float* PieceAt(const AdaptArgs& args, int num_parts, int tile, int split, int part,
                           int step) {
-  const int num_splits = CeilDiv(args.in.cols, kBlockCols);
+  const int num_splits = CeilDiv(args.in.cols, kAdapterSplitCols);
   const int64_t index = (int64_t{tile} * num_splits + split) * num_parts + part;
   return args.scratch + (index * (args.max_rank / kAdapterRankStep) + step) * kThreads;
 }
@@ -65,7 +65,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int line = LaneIndex() / 4;  // Of A's rows and of the tokens, with the one 8 further on.
   const int quarter = LaneIndex() % 4;
   const int cols = args.in.cols;
-  const int first_col = blockIdx.y * kBlockCols + WarpIndex() * kWarpCols + quarter * kVectorSize;
+  const int first_col =
+      blockIdx.y * kAdapterSplitCols + WarpIndex() * kWarpCols + quarter * kVectorSize;
   const auto load = [&](const T* row, int group) {
     const int col = first_col + group * kGroupCols;
     return row != nullptr && col < cols ? LoadPacked(row + col) : uint4{};
@@ -79,6 +80,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     lower[group] = load(a_row + int64_t{8} * cols, group);
   }
   const int tokens[2] = {tile.tokens[line], tile.tokens[line + 8]};
+  const bool has_token = tile.tokens[threadIdx.x / kAdapterRankStep] >= 0;
   WaitForEarlierKernels();
 
   __shared__ float sums[kWarps][kAdapterTileTokens][kAdapterRankStep];
@@ -100,6 +102,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     }
   }
   __syncthreads();
+  if (!has_token) return;
   float sum = 0;
 #pragma unroll
   for (const auto& piece : sums) {
@@ -131,7 +134,36 @@ __device__ Columns ColumnsOf(const AdaptArgs& args, int block) {
   return found;
 }
 
-// The grid is [tile][the blocks of each part].
+// A lane's operands for a group of columns, from `start`, and one step of the rank. Product j takes
+// the group's columns 8 i + 2 j and the next, so a lane ends up with a vector.
+template <typename T>
+__device__ void LoadB(const Site<T>& site, const Columns& columns, int start, int step,
+                      uint2 (&b)[4]) {
+  const int line = LaneIndex() / 4;
+  const int col = start + line / 2 * kVectorSize + line % 2;
+  const T* first = site.b + int64_t{columns.first + col} * site.rank + step * kAdapterRankStep;
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    const auto* row = reinterpret_cast<const uint2*>(first + 2 * j * site.rank);
+    b[j] = col < columns.count ? row[LaneIndex() % 4] : uint2{};
+  }
+}
+
+// This thread's element of a piece, summed over the splits.
+__device__ float SumSplits(const AdaptArgs& args, int num_parts, int part, int step) {
+  constexpr int kAtOnce = 8;
+  float sum = 0;
+  for (int first = 0; first * kAdapterSplitCols < args.in.cols; first += kAtOnce) {
+#pragma unroll
+    for (int split = first; split < first + kAtOnce; ++split) {
+      const float* piece = PieceAt(args, num_parts, blockIdx.y, split, part, step);
+      sum += split * kAdapterSplitCols < args.in.cols ? piece[threadIdx.x] : 0;
+    }
+  }
+  return sum;
+}
+
+// The grid is [tile][the blocks of each part]. At rank 16, no load after the wait needs another.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     ExpandKernel(const AdaptArgs args, int num_parts) {
@@ -141,61 +173,51 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (site.rank == 0) return WaitForEarlierKernels();
 
   const Columns columns = ColumnsOf(args, blockIdx.x);
-  const T* b = site.b + int64_t{columns.first} * site.rank;
-  constexpr int kSectorElements = kSectorBytes / sizeof(T);
-  for (int i = threadIdx.x * kSectorElements; i < columns.count * site.rank;
-       i += kThreads * kSectorElements) {
-    PrefetchToL2(b + i);
-  }
-  const int line = LaneIndex() / 4;
-  const int quarter = LaneIndex() % 4;
-  const int tokens[2] = {tile.tokens[line], tile.tokens[line + 8]};
+  const auto start_of = [](int group) { return (WarpIndex() * kOutGroups + group) * kGroupCols; };
+  uint2 b[kOutGroups][4];
+#pragma unroll
+  for (int group = 0; group < kOutGroups; ++group)
+    LoadB(site, columns, start_of(group), 0, b[group]);
+  const int tokens[2] = {tile.tokens[LaneIndex() / 4], tile.tokens[LaneIndex() / 4 + 8]};
+  const bool has_token = tile.tokens[threadIdx.x / kAdapterRankStep] >= 0;
+  const auto out_at = [&](int group, int half) {
+    const int col = start_of(group) + LaneIndex() % 4 * kVectorSize;
+    const bool exists = tokens[half] >= 0 && col < columns.count;
+    return exists ? Row<T>(args.out, tokens[half]) + columns.first + col : nullptr;
+  };
   WaitForEarlierKernels();
 
+  uint4 before[kOutGroups][2];
+#pragma unroll
+  for (int i = 0; i < 2 * kOutGroups; ++i) {
+    const T* out = out_at(i / 2, i % 2);
+    before[i / 2][i % 2] = out == nullptr ? uint4{} : LoadPacked(out);
+  }
   __shared__ __align__(16) T inner[kMaxAdapterRank / kAdapterRankStep][kThreads];
   const int num_steps = site.rank / kAdapterRankStep;
   for (int step = 0; step < num_steps; ++step) {
-    float sum = 0;
-#pragma unroll 4
-    for (int split = 0; split * kBlockCols < args.in.cols; ++split) {
-      sum += PieceAt(args, num_parts, blockIdx.y, split, columns.part, step)[threadIdx.x];
-    }
-    inner[step][threadIdx.x] = T(sum);
+    inner[step][threadIdx.x] = T(has_token ? SumSplits(args, num_parts, columns.part, step) : 0);
   }
   __syncthreads();
 
-  // Product j of a group takes its columns 8 i + 2 j and the next, so a lane ends up with a vector.
-  for (int start = WarpIndex() * kGroupCols; start < columns.count; start += kWarps * kGroupCols) {
-    const int own_col = start + quarter * kVectorSize;
-    T* out[2] = {};
-    uint4 before[2] = {};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (tokens[half] < 0 || own_col >= columns.count) continue;
-      out[half] = Row<T>(args.out, tokens[half]) + columns.first + own_col;
-      before[half] = LoadPacked(out[half]);
-    }
-    const int b_col = start + line / 2 * kVectorSize + line % 2;
+  for (int group = 0; group < kOutGroups; ++group) {
     float c[4][4] = {};
+#pragma unroll 1
     for (int step = 0; step < num_steps; ++step) {
+      if (step > 0) LoadB(site, columns, start_of(group), step, b[group]);
       const auto* piece = reinterpret_cast<const uint2*>(inner[step]);
       const uint2 u = piece[LaneIndex()];
       const uint2 l = piece[LaneIndex() + kWarpSize];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const T* b_row = b + (b_col + 2 * j) * site.rank + step * kAdapterRankStep;
-        const uint2 w =
-            b_col < columns.count ? reinterpret_cast<const uint2*>(b_row)[quarter] : uint2{};
-        Mma<T>(c[j], {u.x, l.x, u.y, l.y}, w.x, w.y);
-      }
+      for (int j = 0; j < 4; ++j) Mma<T>(c[j], {u.x, l.x, u.y, l.y}, b[group][j].x, b[group][j].y);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (out[half] == nullptr) continue;
-      Floats y = Unpack<T>(before[half]);
+      Floats y = Unpack<T>(before[group][half]);
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) y[i] += c[i / 2][2 * half + i % 2];
-      StoreVector(out[half], y);
+      if (T* out = out_at(group, half)) StoreVector(out, y);
     }
   }
 }
@@ -210,7 +232,7 @@ void LaunchAdapt(const Stream& stream, const AdaptArgs& args) {
     num_blocks += CeilDiv(cols, kBlockCols);
   }
   const dim3 shrink_grid(num_parts * args.max_rank / kAdapterRankStep,
-                         CeilDiv(args.in.cols, kBlockCols), args.tiles.count);
+                         CeilDiv(args.in.cols, kAdapterSplitCols), args.tiles.count);
   WithElementType(args.out.dtype, [&]<typename T>(T) {
     Launch(stream, ShrinkKernel<T>, {shrink_grid, kThreads}, args, num_parts);
     Launch(stream, ExpandKernel<T>, {dim3(num_blocks, args.tiles.count), kThreads}, args,
