@@ -129,12 +129,19 @@ class HalfTile {
 
   // Both terms are larger than the weights that they make, so each is rounded just once, and the
   // offset gives the middle code back what the scale's rounding took.
-  __device__ static Terms NestedAffine(uint32_t scales, uint32_t mins, uint4 factors) {
-    const uint32_t rest = MultiplyPairs<T>(scales, factors.z);
+  __device__ static Terms NestedAffine(uint32_t scales, uint32_t mins, uint2 factors,
+                                       uint32_t rests) {
+    const auto rest_of = [](uint32_t factor, uint32_t nibbles) {
+      return MultiplyPairs<T>(
+          factor, MultiplyAddPairs<T>(Nibbles<T>(nibbles), PowerOfTwoPair<T>(-kRestShift),
+                                      kSigns | PowerOfTwoPair<T>(3 - kRestShift)));
+    };
+    const uint32_t rest = MultiplyPairs<T>(scales, rest_of(factors.x, rests));
     const uint32_t scale = MultiplyAddPairs<T>(scales, factors.x, rest);
     const uint32_t lost =
         SubtractPairs<T>(rest, MultiplyAddPairs<T>(scales ^ kSigns, factors.x, scale));
-    const uint32_t small = MultiplyAddPairs<T>(lost, Middles(), MultiplyPairs<T>(mins, factors.w));
+    const uint32_t small = MultiplyAddPairs<T>(
+        lost, Middles(), MultiplyPairs<T>(mins, rest_of(factors.y, rests >> 4)));
     return {scale, MultiplyAddPairs<T>(mins, factors.y, small)};
   }
 
@@ -153,7 +160,7 @@ class HalfTile {
     } else if constexpr (kScales == TileScales::kNestedAffine) {
       const uint2 words = LoadScales<uint2>(half_);
       return NestedAffine(Nibbles<T>(words.x >> 4 * step), Nibbles<T>(words.y >> 4 * step),
-                          LoadScales<uint4>(1));
+                          LoadScales<uint2>(2), LoadScales<uint32_t>(6));
     } else {
       return {};
     }

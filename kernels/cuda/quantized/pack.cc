@@ -47,6 +47,11 @@ TileShape ShapeFor(const WeightPart& part, DType dtype) {
           .group_shift = static_cast<uint8_t>(std::countr_zero(group_size / kStepCols))};
 }
 
+int RestNibble(float exact, float rounded) {
+  const float steps = rounded == 0 ? 0 : std::ldexp(exact / rounded - 1, kRestShift);
+  return static_cast<int>(std::clamp(std::round(steps), -8.0F, 7.0F)) + 8;
+}
+
 // Writes one row of a segment into its tiles, which start out as zeros.
 class RowPacker {
  public:
@@ -246,15 +251,14 @@ class RowPacker {
         Put(words[step / 2 % 2], (scale + 128) << step % 2 * 8);
       }
       if (step != 0) continue;
-      uint32_t* factors =
-          Words(col, traits_.code_bytes() + kNestedBytes) + (has_min ? 4 : 2) * upper_row_;
+      uint32_t* factors = Words(col, traits_.code_bytes() + kNestedBytes);
       const float scale_factor = terms.block_scales[col / kNestedBlockSize] / unit;
-      Put(factors[0], RoundScale(scale_factor));
+      Put(factors[2 * upper_row_], RoundScale(scale_factor));
       if (!has_min) continue;
       const float min_factor = -terms.block_mins[col / kNestedBlockSize] / unit;
-      Put(factors[1], Round(min_factor));
-      Put(factors[2], RoundScale(scale_factor - WidenScale(RoundScale(scale_factor))));
-      Put(factors[3], Round(min_factor - Widen(Round(min_factor))));
+      Put(factors[2 * upper_row_ + 1], Round(min_factor));
+      Put(factors[16 + upper_row_], RestNibble(scale_factor, WidenScale(RoundScale(scale_factor))) |
+                                        RestNibble(min_factor, Widen(Round(min_factor))) << 4);
     }
     return unit;
   }

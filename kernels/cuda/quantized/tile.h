@@ -49,10 +49,10 @@ enum class TileScales : uint8_t {
   // and spares bfloat16 the rounding of zero point times scale.
   kZeroPoint,
   // Groups of 16 have small integers, [half of the tile][row % 8][2 words]; then come the factors
-  // that those multiply.
-  kNestedScale,  // The two words are a plane of four 8-bit scales, plus 128; [row % 8][factor, 0].
-  // They are a plane of four 4-bit scales, and one of mins; [row % 8][the factor of each, and what
-  // rounding took from each].
+  // that those multiply, [row % 8][scale, min].
+  kNestedScale,  // The two words are a plane of four 8-bit scales, plus 128.
+  // They are a plane of four 4-bit scales, and one of mins. Last comes [row % 8]: a nibble for each
+  // factor, which says what its rounding took; see kRestShift.
   kNestedAffine,
 };
 
@@ -99,6 +99,8 @@ constexpr FormatTraits TraitsOf(TileFormat format) {
 inline constexpr int kMaxScaleBytes = 256;  // Of a tile.
 // The bytes of a tile's nested integers.
 inline constexpr int kNestedBytes = 2 * 8 * 2 * 4;
+// A nibble n after a factor multiplies it by 1 + (n - 8) / 2^kRestShift.
+inline constexpr int kRestShift = 11;
 
 // A lane's pair 4 * step + i is register i of that step. In a plane of `bits`, a word has its first
 // pair at bits 0 and 16, the next at `bits` and 16 + `bits`, and so on; so a lane has `bits` words
@@ -153,7 +155,7 @@ struct TileShape {
       case TileScales::kNestedScale:
         return traits.code_bytes() + kNestedBytes + 8 * 8;
       case TileScales::kNestedAffine:
-        return traits.code_bytes() + kNestedBytes + 8 * 16;
+        return traits.code_bytes() + kNestedBytes + 8 * 8 + 8 * 4;
       case TileScales::kNone:
         break;
     }
