@@ -49,13 +49,12 @@ __device__ int RouteAt(const Grouping& grouping, int place) {
   return grouping.bunches == nullptr ? place : __ldcg(grouping.order + place);
 }
 
-// One thread's share of the copies of a band, which is counted over all the experts.
+// One thread's share of the copies of a band, which is counted over all the experts. They have no
+// policy for L2: given one and a partly uniform address, ptxas 13.0 emits an illegal instruction.
 class BandCopier {
  public:
-  __device__ BandCopier(const ExpertGemmArgs& args, int band, bool is_read_once)
-      : is_plain_(args.row_scales == nullptr),
-        cols_(args.in_cols),
-        policy_(CachePolicy(/*evict_first=*/is_read_once)) {
+  __device__ BandCopier(const ExpertGemmArgs& args, int band)
+      : is_plain_(args.row_scales == nullptr), cols_(args.in_cols) {
     if (!is_plain_) {
       stride_ = kBandTiles * args.shape.bytes();
       first_ = args.weight + int64_t{band} * CeilDiv(cols_, kTileCols) * stride_;
@@ -78,21 +77,20 @@ class BandCopier {
       const int col = min(step * kTileCols + chunk * kVectorSize, cols_ - kVectorSize);
 #pragma unroll
       for (int tile = 0; tile < kBandTiles; ++tile) {
-        CopyAsyncWithPolicy(shared + Swizzle(tile * kTileRows + threadIdx.x / kRowChunks, chunk),
-                            first_ + tile * stride_ + col * 2, policy_);
+        CopyAsync(shared + Swizzle(tile * kTileRows + threadIdx.x / kRowChunks, chunk),
+                  first_ + tile * stride_ + col * 2, true);
       }
       return;
     }
 #pragma unroll 1
     for (int i = threadIdx.x * kChunkBytes; i < stride_; i += kThreads * kChunkBytes) {
-      CopyAsyncWithPolicy(shared + i, first_ + step * stride_ + i, policy_);
+      CopyAsync(shared + i, first_ + step * stride_ + i, true);
     }
   }
 
  private:
   bool is_plain_;
   int cols_;
-  uint64_t policy_;
   const char* first_;
   int stride_;  // In bytes: from tile to tile of a plain band, or else from step to step.
 };
@@ -205,7 +203,7 @@ __global__ void __launch_bounds__(kThreads, kTiles == 1 ? 4 : 3)
   if (bunch.count == 0) return WaitForEarlierKernels();
 
   const int band = bunch.expert * gridDim.x + blockIdx.x;
-  const BandCopier weights(args, band, /*is_read_once=*/bunch.count < kMaxBunchRoutes);
+  const BandCopier weights(args, band);
   const auto stage_at = [&](int stage) { return SharedAddress(shared) + stage * ring.stage_bytes; };
   const int num_steps = CeilDiv(args.in_cols, kTileCols);
   const int num_ahead = ring.num_stages - 1;
