@@ -348,7 +348,7 @@ def load_error(path: Path, *flags) -> str:
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("general.architecture", "gemma3", '"gemma3" is not supported; Baton serves gpt2, llama'),
+        ("general.architecture", "mamba", '"mamba" is not supported; Baton serves gpt2, llama'),
         ("general.type", "adapter", 'general.type "adapter" is not supported'),
         ("llama.block_count", None, "llama.block_count is missing"),
         ("llama.block_count", 1, "tensor blk.1.attn_k.weight has no place"),

@@ -32,6 +32,7 @@ from tests.support.parity import (
     compare,
     complete,
     find_real_model,
+    load_reference,
     reference_logprobs,
 )
 from tests.support.server import BASE_MODEL, CHAT_MODEL, Argument, Server, serve
@@ -50,8 +51,8 @@ SMALL_SERVER = {
 }
 
 ALL_MODELS = [CHAT_MODEL, BASE_MODEL, *TINY_MODELS]
-# Between them: real weights, windows on some layers, and learned positions.
-SCHEDULED_MODELS = [CHAT_MODEL, "qwen2-window-on-last-layers", "gpt2"]
+# Between them: real weights, windows on some layers, learned positions, and latents with experts.
+SCHEDULED_MODELS = [CHAT_MODEL, "qwen2-window-on-last-layers", "gpt2", "deepseek-v3"]
 
 
 class Model:
@@ -82,11 +83,7 @@ class Model:
 
     def reference(self, dtype: str) -> transformers.PreTrainedModel:
         if dtype not in self._references:
-            # Loading in `dtype`, unlike casting to it, leaves the RoPE frequencies exact.
-            reference, report = transformers.AutoModelForCausalLM.from_pretrained(
-                self.folder, dtype=getattr(torch, dtype), output_loading_info=True
-            )
-            assert not report["missing_keys"]
+            reference = load_reference(self.folder, getattr(torch, dtype))
             use_gpu = dtype != "float32" and torch.cuda.is_available()
             self._references[dtype] = reference.to("cuda" if use_gpu else "cpu")
         return self._references[dtype]

@@ -18,7 +18,6 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM
 
 from tests.support.parity import (
     CPU_TOLERANCE,
@@ -30,6 +29,7 @@ from tests.support.parity import (
     compare,
     complete,
     find_real_model,
+    load_reference,
     reference_logprobs,
 )
 from tests.support.server import BASE_MODEL, CHAT_MODEL, Argument, Server, serve
@@ -85,7 +85,7 @@ def largest_difference(runs: list[Run], whole_runs: list[Run]) -> float:
 def check_on_gpu(folder: Path, runs: list[Run]) -> float:
     """Holds every token to transformers, since a near tie may go either way. Returns the bound."""
     exact, rounded = (
-        reference_logprobs(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), runs)
+        reference_logprobs(load_reference(folder, dtype), runs)
         for dtype in (torch.float32, torch.bfloat16)
     )
     errors = compare(runs, exact, rounded)

@@ -134,13 +134,13 @@ def metadata_of(config: Metadata) -> Metadata:
 
 
 @functools.cache
-def _name_map(architecture: str, num_layers: int) -> gguf.TensorNameMap:
+def name_map(architecture: str, num_layers: int) -> gguf.TensorNameMap:
     architectures = {text: key for key, text in gguf.MODEL_ARCH_NAMES.items()}
     return gguf.get_tensor_name_map(architectures[architecture], num_layers)
 
 
 def gguf_name(config: Metadata, name: str) -> str:
-    names = _name_map(architecture_of(config), config.get("n_layer") or config["num_hidden_layers"])
+    names = name_map(architecture_of(config), config.get("n_layer") or config["num_hidden_layers"])
     module, suffix = name.rsplit(".", 1)
     return f"{names[module]}.{suffix}"
 

@@ -92,6 +92,22 @@ def complete(server: Server, prompt: Tokens, max_tokens: int = NUM_NEW_TOKENS) -
     return Run(prompt, tokens, logprobs, reply["usage"]["prompt_tokens_details"]["cached_tokens"])
 
 
+def load_reference(folder: Path, dtype: torch.dtype) -> transformers.PreTrainedModel:
+    """Loading in `dtype`, unlike casting to it, leaves the RoPE frequencies exact."""
+    # The default attention passes over Gemma 2's cap on the scores.
+    is_capped = transformers.AutoConfig.from_pretrained(folder).model_type == "gemma2"
+    reference: transformers.PreTrainedModel
+    reference, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=dtype,
+        attn_implementation="eager" if is_capped else None,
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not report["missing_keys"]
+    return reference
+
+
 def reference_logprobs(reference: transformers.PreTrainedModel, runs: list[Run]) -> torch.Tensor:
     """[all the runs' tokens, vocabulary]"""
     logits = []

@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 VOCAB_SIZE = 512
 # Not a multiple of the KV block size, so that windows start inside a block.
 WINDOW = 21
+NUM_EXPERTS = 8
 
 type Tensors = dict[str, torch.Tensor]
 
@@ -30,6 +31,8 @@ class TinyModel:
     # Otherwise transformers writes it, in the new layout and with every field.
     verbatim_config: bool = False
     sharded: bool = False
+    # Whether tensors are saved as transformers 5 holds them, and not as the family was published.
+    new_tensor_layout: bool = False
     edit_tensors: Callable[[Tensors], Tensors] | None = None
 
 
@@ -49,6 +52,32 @@ def _llama_like(model_type: str, **fields: Any) -> dict[str, Any]:
 def _gpt2(**fields: Any) -> dict[str, Any]:
     sizes = {"n_embd": 128, "n_head": 2, "n_layer": 3, "n_positions": 256}
     return {"model_type": "gpt2", "vocab_size": VOCAB_SIZE} | sizes | fields
+
+
+def _mixture(model_type: str, **fields: Any) -> dict[str, Any]:
+    return _llama_like(model_type, num_experts_per_tok=3, moe_intermediate_size=128) | fields
+
+
+def _deepseek(model_type: str, **fields: Any) -> dict[str, Any]:
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 4, "n_routed_experts": NUM_EXPERTS}
+    return _mixture(model_type, **sizes) | fields
+
+
+def _gemma(model_type: str, **fields: Any) -> dict[str, Any]:
+    return _llama_like(model_type, head_dim=64, sliding_window=WINDOW) | fields
+
+
+def _ungrouped(model_type: str, **fields: Any) -> dict[str, Any]:
+    config = _llama_like(model_type, **fields)
+    del config["num_key_value_heads"]
+    return config
+
+
+def _long_rope(num_pairs: int) -> dict[str, Any]:
+    return {
+        "short_factor": [1 + pair / 40 for pair in range(num_pairs)],
+        "long_factor": [1.5 + pair / 4 for pair in range(num_pairs)],
+    }
 
 
 def _add_equal_head(tensors: Tensors) -> Tensors:
@@ -220,27 +249,173 @@ TINY_MODELS = {
         ),
         dtype=torch.float16,
     ),
+    "qwen3-moe": TinyModel(
+        _mixture("qwen3_moe", num_experts=NUM_EXPERTS, norm_topk_prob=True),
+        dtype=torch.bfloat16,
+        verbatim_config=True,
+    ),
+    "qwen2-moe-dense-layer-window-stacked": TinyModel(
+        _mixture(
+            "qwen2_moe",
+            num_experts=NUM_EXPERTS,
+            shared_expert_intermediate_size=256,
+            num_hidden_layers=3,
+            mlp_only_layers=[1],
+            use_sliding_window=True,
+            sliding_window=WINDOW,
+        ),
+        new_tensor_layout=True,
+    ),
+    "mixtral": TinyModel(_llama_like("mixtral"), dtype=torch.float16, verbatim_config=True),
+    "deepseek-v2-groups-yarn": TinyModel(
+        _deepseek(
+            "deepseek_v2",
+            q_lora_rank=None,
+            first_k_dense_replace=1,
+            topk_method="group_limited_greedy",
+            n_group=4,
+            topk_group=2,
+            routed_scaling_factor=1.5,
+            rms_norm_eps=0.01,
+            rope_scaling={
+                "type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 64,
+                "mscale": 0.707,
+                "mscale_all_dim": 0.707,
+            },
+        ),
+        dtype=torch.bfloat16,
+        verbatim_config=True,
+    ),
+    "deepseek-v3": TinyModel(
+        _deepseek("deepseek_v3", q_lora_rank=128, first_k_dense_replace=0, n_group=4, topk_group=2)
+    ),
+    # The caps are low enough to bite.
+    "gemma2": TinyModel(
+        _gemma(
+            "gemma2",
+            query_pre_attn_scalar=40,
+            attn_logit_softcapping=2.0,
+            final_logit_softcapping=9.0,
+        ),
+        dtype=torch.bfloat16,
+        verbatim_config=True,
+    ),
+    "gemma3-old-layout": TinyModel(
+        _gemma(
+            "gemma3_text",
+            num_hidden_layers=3,
+            query_pre_attn_scalar=64,
+            sliding_window_pattern=2,
+            rope_local_base_freq=300.0,
+            rope_scaling={"rope_type": "linear", "factor": 8.0},
+        ),
+        verbatim_config=True,
+    ),
+    "gemma3-multimodal": TinyModel(
+        {
+            "model_type": "gemma3",
+            "text_config": _gemma(
+                "gemma3_text", head_dim=128, layer_types=["full_attention", "sliding_attention"]
+            ),
+            "vision_config": {
+                "hidden_size": 12,
+                "intermediate_size": 8,
+                "num_hidden_layers": 1,
+                "image_size": 32,
+            },
+            "mm_tokens_per_image": 4,
+        }
+    ),
+    "phi3-short-factors-window": TinyModel(
+        _llama_like(
+            "phi3",
+            pad_token_id=0,
+            sliding_window=WINDOW,
+            max_position_embeddings=2048,
+            original_max_position_embeddings=256,
+            rope_scaling={"type": "longrope"} | _long_rope(32),
+        ),
+        verbatim_config=True,
+    ),
+    # Every sequence outgrows the short context, so transformers takes the long factors too.
+    "phi3-long-factors-partial": TinyModel(
+        _llama_like(
+            "phi3",
+            pad_token_id=0,
+            original_max_position_embeddings=8,
+            rope_parameters={"rope_type": "longrope", "partial_rotary_factor": 0.75}
+            | _long_rope(24),
+        ),
+        dtype=torch.bfloat16,
+    ),
+    "gpt-neox": TinyModel(
+        _ungrouped("gpt_neox", rotary_pct=0.5, rotary_emb_base=700),
+        dtype=torch.float16,
+        verbatim_config=True,
+    ),
+    "gpt-neox-sequential": TinyModel(
+        _ungrouped("gpt_neox", use_parallel_residual=False, attention_bias=False),
+        new_tensor_layout=True,
+    ),
+    "opt": TinyModel(_ungrouped("opt", ffn_dim=256), dtype=torch.float16, verbatim_config=True),
 }
 
 
 def randomize(model: torch.nn.Module, seed: int) -> None:
     """Layers keep their input's scale, and logits get a standard deviation of about 3."""
     generator = torch.Generator().manual_seed(seed)
-    config = model.config
+    config = model.config.get_text_config()
+    is_gemma = config.model_type.startswith("gemma")
+    tables = ("embed_tokens", "embed_in", "wte", "wpe", "lm_head")
     for name, parameter in model.requires_grad_(False).named_parameters():
         if name.endswith(".bias"):
             mean, deviation = 0, 0.3
         elif parameter.dim() == 1:
-            mean, deviation = 1, 0.3
-        elif name.endswith(("embed_tokens.weight", "wte.weight", "wpe.weight", "lm_head.weight")):
+            mean, deviation = 0 if is_gemma else 1, 0.3
+        elif name.removesuffix(".weight").endswith(tables):
             mean, deviation = 0, 3 / config.hidden_size**0.5
         else:
-            num_inputs = parameter.shape[0 if config.model_type == "gpt2" else 1]
+            num_inputs = parameter.shape[0 if config.model_type == "gpt2" else -1]
             mean, deviation = 0, 1 / num_inputs**0.5
         parameter.normal_(mean, deviation, generator=generator)
         # Unscaled scores would otherwise make attention a hard choice, which rounding can flip.
         if "c_attn" in name and not config.scale_attn_weights:
             parameter[..., : config.hidden_size] /= 6
+        # Its scaled and tied table would otherwise make each token predict itself.
+        if is_gemma and name.endswith("model.norm.weight"):
+            parameter[::2] -= 2
+    if hasattr(config, "num_experts_per_tok"):
+        _give_routes_margins(model, generator)
+
+
+def _give_routes_margins(model: torch.nn.Module, generator: torch.Generator) -> None:
+    """Keeps rounding from changing which experts a token takes.
+
+    Each token's first channels hold evenly spaced levels, in an order of its own. No layer writes
+    to them, and each router reads only those, in an order of its own.
+    """
+    tensors = model.state_dict()
+    levels = torch.linspace(-1, 1, NUM_EXPERTS)
+    # A bias could cross a graded score, so here there are two scores, and the bias breaks ties.
+    if any(name.endswith("correction_bias") for name in tensors):
+        levels = levels.sign()
+
+    def order() -> torch.Tensor:
+        return torch.randperm(NUM_EXPERTS, generator=generator)
+
+    for name, tensor in tensors.items():
+        if "embed_tokens" in name:
+            tensor[:, :NUM_EXPERTS] = torch.stack([levels[order()] for _ in tensor])
+        elif "o_proj" in name or "down_proj" in name:
+            tensor[..., :NUM_EXPERTS, :] = 0
+        elif "post_attention_layernorm" in name:
+            tensor[:NUM_EXPERTS] = 1
+        elif name.endswith(".gate.weight"):
+            tensor.copy_(2 * torch.eye(*tensor.shape)[order()])
+        elif name.endswith("correction_bias"):
+            tensor.copy_(2.0 ** (order() - 10))  # No two pairs have the same sum.
 
 
 def random_tokens(count: int) -> list[int]:
@@ -255,7 +430,11 @@ def write_tiny_model(name: str, folder: Path) -> Path:
     config_text = json.dumps(tiny.config)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(config_text)))
     randomize(model, zlib.crc32(name.encode()))
-    model.to(tiny.dtype).save_pretrained(folder, max_shard_size="400KB" if tiny.sharded else "1GB")
+    model.to(tiny.dtype).save_pretrained(
+        folder,
+        max_shard_size="400KB" if tiny.sharded else "1GB",
+        save_original_format=not tiny.new_tensor_layout,
+    )
     assert (folder / "model.safetensors.index.json").exists() == tiny.sharded
 
     if tiny.verbatim_config:

@@ -19,6 +19,10 @@ namespace baton {
 // The largest width, count or length. A few of them can be added up in an int.
 inline constexpr int kMaxConfigSize = 1 << 24;
 
+// Set in a config that was made from a GGUF file, whose converter has already added 1 to Gemma's
+// gains and sorted the rows of GPT-NeoX's attention.
+inline constexpr std::string_view kFromGgufKey = "converted_to_gguf";
+
 class Config {
  public:
   static absl::StatusOr<Config> Read(const std::filesystem::path& path);

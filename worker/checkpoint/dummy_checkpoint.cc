@@ -21,18 +21,31 @@
 namespace baton {
 namespace {
 
+// Random attention averages a sequence's tokens, and over many layers makes them alike, so that all
+// would take the same experts. This gain on its input keeps them apart.
+constexpr float kMixtureAttentionGain = 0.01F;
+
 // What a mix of encodings must know of the whole model.
 struct Outline {
   int num_layers = 1;
   bool tied_embeddings = false;
+  int num_experts = 0;
 };
 
-absl::StatusOr<Outline> ReadOutline(const Config& config) {
+absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& path) {
+  ABSL_ASSIGN_OR_RETURN(const Config whole, ReadModelConfig(path));
+  ABSL_ASSIGN_OR_RETURN(const Config text, whole.GetSection("text_config"));
+  const Config& config = text.empty() ? whole : text;
+  ABSL_ASSIGN_OR_RETURN(const auto type, whole.Get<std::string>("model_type", ""));
   const bool is_gpt2 = config.Has("n_layer");
+  const bool is_tied = is_gpt2 || type == "opt" || type.starts_with("gemma");
   Outline outline;
   ABSL_ASSIGN_OR_RETURN(outline.num_layers,
                         config.GetSize(is_gpt2 ? "n_layer" : "num_hidden_layers", 1));
-  ABSL_ASSIGN_OR_RETURN(outline.tied_embeddings, config.Get<bool>("tie_word_embeddings", is_gpt2));
+  ABSL_ASSIGN_OR_RETURN(outline.tied_embeddings, whole.Get<bool>("tie_word_embeddings", is_tied));
+  for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
+    ABSL_ASSIGN_OR_RETURN(outline.num_experts, config.Get<int32_t>(key, outline.num_experts));
+  }
   return outline;
 }
 
@@ -40,14 +53,19 @@ MatrixPlace PlaceOf(std::string_view module, const MatrixShape& shape, const Out
   static constexpr std::pair<std::string_view, MatrixRole> kRoles[] = {
       {"qkv_proj", MatrixRole::kValue},
       {"c_attn", MatrixRole::kValue},
+      {"query_key_value", MatrixRole::kValue},
       {"v_proj", MatrixRole::kValue},
       {"o_proj", MatrixRole::kAttentionOutput},
       {"attn.c_proj", MatrixRole::kAttentionOutput},
+      {"attention.dense", MatrixRole::kAttentionOutput},
+      {"out_proj", MatrixRole::kAttentionOutput},
       {"down_proj", MatrixRole::kDown},
+      {"dense_4h_to_h", MatrixRole::kDown},
+      {"fc2", MatrixRole::kDown},
       {"mlp.c_proj", MatrixRole::kDown}};
   MatrixPlace place = {.num_layers = outline.num_layers, .cols = shape.cols};
   if (shape.is_table) {
-    const bool is_head = outline.tied_embeddings || module.ends_with("lm_head");
+    const bool is_head = outline.tied_embeddings || IsOutputHead(module);
     place.role = is_head ? MatrixRole::kHead : MatrixRole::kEmbedding;
     return place;
   }
@@ -55,9 +73,20 @@ MatrixPlace PlaceOf(std::string_view module, const MatrixShape& shape, const Out
       kRoles, [module](const auto& entry) { return module.ends_with(entry.first); });
   if (role != std::end(kRoles)) place.role = role->second;
   for (const std::string_view word : absl::StrSplit(module, '.')) {
-    if (int layer = 0; absl::SimpleAtoi(word, &layer)) place.layer = layer;
+    if (int layer = 0; absl::SimpleAtoi(word, &layer)) {
+      place.layer = layer;
+      break;  // A second number is an expert's.
+    }
   }
   return place;
+}
+
+// With exactly eight experts, llama-quantize spends more bits on attention.
+std::string_view MixFor(std::string_view name, std::string_view module, const Outline& outline) {
+  if (outline.num_experts != 8 || !name.starts_with('q')) return name;
+  if (module.ends_with("k_proj") || module.ends_with("v_proj")) return "q8_0";
+  const bool is_narrow = name.starts_with("q4_k_") || name == "q3_k_s" || name == "q3_k_m";
+  return is_narrow && module.ends_with("o_proj") ? "q5_k" : name;
 }
 
 // The same in every process, which absl::Hash is not.
@@ -75,18 +104,18 @@ struct Chooser {
       choose;
 };
 
-absl::StatusOr<Chooser> ChooseByName(const std::filesystem::path& path, const std::string& name) {
+absl::StatusOr<Chooser> ChooseByName(const std::string& name, const Outline& outline) {
   const std::vector<std::string_view> names = QuantizationNames();
   if (std::ranges::find(names, name) == names.end()) {
     return absl::InvalidArgumentError(absl::StrCat(
         "--quantization ", name, " is unknown; dummy weights can be ", absl::StrJoin(names, ", ")));
   }
-  ABSL_ASSIGN_OR_RETURN(const Config config, ReadModelConfig(path));
-  ABSL_ASSIGN_OR_RETURN(const Outline outline, ReadOutline(config));
   const auto choose = [name, outline](std::string_view module,
                                       const MatrixShape& shape) -> std::optional<Scheme> {
-    if (module.ends_with("wpe")) return std::nullopt;  // Nobody quantizes positions.
-    const std::optional<Encoding> encoding = ChooseEncoding(name, PlaceOf(module, shape, outline));
+    // Nobody quantizes positions.
+    if (module.ends_with("wpe") || module.ends_with("embed_positions")) return std::nullopt;
+    const std::optional<Encoding> encoding =
+        ChooseEncoding(MixFor(name, module, outline), PlaceOf(module, shape, outline));
     if (!encoding) return std::nullopt;
     return Scheme{.encoding = *encoding};
   };
@@ -114,21 +143,23 @@ absl::StatusOr<Chooser> ChooseAsGgufFile(const std::filesystem::path& path) {
   return Chooser{file->Sample(), choose};
 }
 
-absl::StatusOr<Chooser> FindChooser(const std::filesystem::path& path, const std::string& name) {
+absl::StatusOr<Chooser> FindChooser(const std::filesystem::path& path, const std::string& name,
+                                    const Outline& outline) {
   if (IsGgufPath(path)) {
-    return name.empty() || name == "gguf" ? ChooseAsGgufFile(path) : ChooseByName(path, name);
+    return name.empty() || name == "gguf" ? ChooseAsGgufFile(path) : ChooseByName(name, outline);
   }
   ABSL_ASSIGN_OR_RETURN(const std::optional<Quantization> quantization, Quantization::Read(path));
   if (quantization && (name.empty() || quantization->IsCalled(name))) {
     return ChooseByConfig(*quantization);
   }
-  if (!name.empty()) return ChooseByName(path, name);
+  if (!name.empty()) return ChooseByName(name, outline);
   return Chooser{"", [](std::string_view, const MatrixShape&) { return std::nullopt; }};
 }
 
 class DummyCheckpoint final : public Checkpoint {
  public:
-  DummyCheckpoint(DType dtype, Chooser chooser) : dtype_(dtype), chooser_(std::move(chooser)) {}
+  DummyCheckpoint(DType dtype, Chooser chooser, bool has_experts)
+      : dtype_(dtype), chooser_(std::move(chooser)), has_experts_(has_experts) {}
 
   bool HasMatrix(std::string_view /*module*/) const override { return false; }
   bool Contains(std::string_view /*name*/) const override { return false; }
@@ -139,6 +170,7 @@ class DummyCheckpoint final : public Checkpoint {
                        .rows = shape.rows,
                        .row_stride = shape.cols,
                        .random_seed = SeedOf(module)};
+    if (shape.stays_plain) return part;
     ABSL_ASSIGN_OR_RETURN(const std::optional<Scheme> scheme, chooser_.choose(module, shape));
     if (scheme) {
       part.quantized = RandomQuantizedMatrix(scheme->encoding, shape.rows, shape.cols,
@@ -148,6 +180,10 @@ class DummyCheckpoint final : public Checkpoint {
   }
 
   absl::StatusOr<std::vector<float>> GetVector(std::string_view name, int size) const override {
+    if (has_experts_ &&
+        (name.ends_with("input_layernorm.weight") || name.ends_with("kv_a_layernorm.weight"))) {
+      return std::vector<float>(size, kMixtureAttentionGain);
+    }
     return std::vector<float>(size, name.ends_with(".bias") ? 0 : 1);
   }
 
@@ -158,14 +194,17 @@ class DummyCheckpoint final : public Checkpoint {
  private:
   const DType dtype_;
   const Chooser chooser_;
+  const bool has_experts_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDummyCheckpoint(const std::filesystem::path& path,
                                                                 const CheckpointOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(Chooser chooser, FindChooser(path, options.quantization));
-  return std::make_unique<DummyCheckpoint>(options.dtype, std::move(chooser));
+  ABSL_ASSIGN_OR_RETURN(const Outline outline, ReadOutline(path));
+  ABSL_ASSIGN_OR_RETURN(Chooser chooser, FindChooser(path, options.quantization, outline));
+  return std::make_unique<DummyCheckpoint>(options.dtype, std::move(chooser),
+                                           outline.num_experts > 0);
 }
 
 }  // namespace baton

@@ -72,6 +72,7 @@ class SafetensorsCheckpoint final : public Checkpoint {
     } else {
       ABSL_ASSIGN_OR_RETURN(part.quantized, GetQuantized(*weight, tensors));
     }
+    if (shape.stays_plain) tensors.Skip("e_score_correction_bias");  // A router's; read apart.
     ABSL_RETURN_IF_ERROR(tensors.CheckNothingIsLeft());
     return part;
   }

@@ -40,6 +40,9 @@ struct EngineOptions {
   std::string quantization;
   // Of the CPU back end, over all of a host's ranks; 0 is one per core.
   int threads = 0;
+  // How many of each layer's experts run on the CPU beside a GPU: a number, "all", or "auto" for
+  // those that the GPU has no room for.
+  std::string cpu_experts = "0";
 
   // The processes that share the model, each on a GPU of its own.
   int tensor_parallel_size = 1;

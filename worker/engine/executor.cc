@@ -28,6 +28,12 @@ std::vector<int> GraphBatchSizes(int max_num_seqs) {
   return sizes;
 }
 
+// Steps with adapters have graphs of their own.
+int CountGraphs(const EngineOptions& options, const DecoderLimits& limits) {
+  const int num_sets = options.enforce_eager ? 0 : 1 + (limits.max_adapters > 0);
+  return num_sets * static_cast<int>(GraphBatchSizes(limits.max_num_seqs).size());
+}
+
 size_t KvBlockBytes(const ModelSpec& spec, DType dtype) {
   return LayerCache(spec, dtype).block_bytes() * spec.num_layers();
 }

@@ -19,6 +19,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "worker/engine/engine_options.h"
 #include "worker/engine/step_inputs.h"
 #include "worker/model/decoder.h"
 #include "worker/scheduler/sequence.h"
@@ -30,6 +31,8 @@ inline constexpr int kMaxStepsInFlight = 2;
 
 // The batch sizes that have a graph, in rising order. The last is max_num_seqs.
 std::vector<int> GraphBatchSizes(int max_num_seqs);
+// How many graphs a GPU captures.
+int CountGraphs(const EngineOptions& options, const DecoderLimits& limits);
 
 // What one block of the KV cache takes, over all layers.
 size_t KvBlockBytes(const ModelSpec& spec, DType dtype);

@@ -70,6 +70,7 @@ absl::StatusOr<std::map<std::string, std::string>> GroupTerms(const EngineOption
       {"--nnodes", absl::StrCat(options.nnodes)},
       {"--dtype", std::string(NameOf(options.dtype.value_or(spec.dtype)))},
       {"--quantization", options.quantization.empty() ? "unset" : options.quantization},
+      {"--cpu-experts", options.cpu_experts},
       {"--kv-cache-dtype", options.fp8_kv_cache ? "fp8" : "auto"},
       {"--kv-cache-tokens", Describe(options.kv_cache_tokens)},
       {"--max-model-len", Describe(options.max_model_len)},

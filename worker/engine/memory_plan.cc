@@ -33,14 +33,6 @@ int64_t BlocksFor(int64_t num_tokens) { return CeilDiv<int64_t>(num_tokens, kBlo
 
 size_t SubtractOrZero(size_t from, size_t amount) { return from - std::min(from, amount); }
 
-// What the process may still allocate.
-size_t AvailableBytes(const EngineOptions& options, const MemorySituation& situation) {
-  const MemoryInfo& memory = situation.memory;
-  if (situation.is_host) return memory.free_bytes;
-  return std::min(memory.free_bytes,
-                  SubtractOrZero(GpuMemoryLimit(options, memory), memory.used_bytes));
-}
-
 absl::Status DoesNotFit(const EngineOptions& options, const MemorySituation& situation,
                         int64_t num_tokens) {
   const MemoryInfo& memory = situation.memory;
@@ -79,6 +71,13 @@ absl::Status DoesNotFit(const EngineOptions& options, const MemorySituation& sit
 size_t GpuMemoryLimit(const EngineOptions& options, const MemoryInfo& memory) {
   return static_cast<size_t>(options.gpu_memory_utilization *
                              static_cast<double>(memory.total_bytes));
+}
+
+size_t AvailableBytes(const EngineOptions& options, const MemorySituation& situation) {
+  const MemoryInfo& memory = situation.memory;
+  if (situation.is_host) return memory.free_bytes;
+  return std::min(memory.free_bytes,
+                  SubtractOrZero(GpuMemoryLimit(options, memory), memory.used_bytes));
 }
 
 size_t GpuReserveBytes(int num_graphs, int num_layers) {

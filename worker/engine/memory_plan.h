@@ -31,6 +31,9 @@ struct MemoryPlan {
 // The most that the process may hold on a GPU.
 size_t GpuMemoryLimit(const EngineOptions& options, const MemoryInfo& memory);
 
+// What the process may still allocate.
+size_t AvailableBytes(const EngineOptions& options, const MemorySituation& situation);
+
 // What a GPU takes after the cache has been sized: the graphs, and the kernels that libraries load
 // when they first meet a shape.
 size_t GpuReserveBytes(int num_graphs, int num_layers);

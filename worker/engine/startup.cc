@@ -18,19 +18,21 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/host.h"
 #include "kernels/cuda_loader.h"
 #include "worker/checkpoint/model_card.h"
 #include "worker/engine/kv_identity.h"
 #include "worker/engine/memory_plan.h"
 #include "worker/engine/model_drafter.h"
+#include "worker/engine/model_fit.h"
 #include "worker/engine/option_checks.h"
 #include "worker/engine/speculative_config.h"
 #include "worker/engine/step_watch.h"
 #include "worker/group/rank_group.h"
 #include "worker/model/model_spec.h"
+#include "worker/model/rope.h"
 #include "worker/model/shapes.h"
 #include "worker/model/shard.h"
-#include "worker/model/weights.h"
 #include "worker/scheduler/ngram_drafter.h"
 
 namespace baton {
@@ -86,6 +88,8 @@ class Loader {
   absl::Status LoadWeights();
   absl::Status SetUpGpuCache();
   absl::Status SetUpHostCache();
+  OpShapes Shapes() const;
+  void MeasureMemory();
   // Reads the device's memory, and sets plan_ to what every rank has room for.
   absl::Status AgreeOnMemory(size_t pending_bytes);
   void LogReady() const;
@@ -148,10 +152,16 @@ absl::Status Loader::Prepare() {
   }
   ABSL_ASSIGN_OR_RETURN(spec_, ReadModelSpec(options_.model_folder));
   ABSL_RETURN_IF_ERROR(CheckOptions(options_, spec_));
+  const int whole_context = spec_.max_context;
+  FitRopeToContext(options_.max_model_len, spec_);
+  LOG_IF(INFO, spec_.max_context < whole_context && !options_.max_model_len)
+      << "The context is the " << spec_.max_context << " tokens of LongRoPE's short factors; a "
+      << "longer --max-model-len, up to " << whole_context << ", selects the long ones";
   ABSL_ASSIGN_OR_RETURN(shard_, PlanShard(spec_, group_.rank(), group_.size()));
   local_spec_ = LocalSpec(spec_, shard_);
   ABSL_ASSIGN_OR_RETURN(limits_, ChooseLimits(options_, spec_, is_host_));
   ABSL_ASSIGN_OR_RETURN(speculative_, ParseSpeculativeConfig(options_.speculative_config));
+  limits_.batch_invariant = options_.deterministic;
   max_num_seqs_ = limits_.max_num_seqs;
   const int wanted_rows = max_num_seqs_ * (1 + speculative_.num_speculative_tokens);
   limits_.max_num_seqs =
@@ -164,13 +174,16 @@ absl::Status Loader::Prepare() {
                                           .vocab_size = spec_.vocab_size};
     ABSL_ASSIGN_OR_RETURN(model_.card, ReadModelCard(options_.model_folder, overrides));
   }
-  OpShapes shapes = OpShapesOf(local_spec_, limits_, dtype_);
-  shapes.batch_invariant = options_.deterministic;
-  shapes.fp8_kv_cache = options_.fp8_kv_cache;
-  ABSL_RETURN_IF_ERROR(backend_.Prepare(shapes));
+  ABSL_RETURN_IF_ERROR(backend_.Prepare(Shapes()));
   ABSL_ASSIGN_OR_RETURN(checkpoint_, OpenWeights(options_, spec_));
   model_.identity = MakeKvIdentity(spec_, *checkpoint_, backend_.kv_dtype());
   return absl::OkStatus();
+}
+
+OpShapes Loader::Shapes() const {
+  OpShapes shapes = OpShapesOf(local_spec_, limits_, dtype_);
+  shapes.fp8_kv_cache = options_.fp8_kv_cache;
+  return shapes;
 }
 
 absl::Status Loader::LoadAdapters() {
@@ -222,7 +235,8 @@ SpeculationConfig Loader::ConfigureSpeculation() const {
       .max_batch_size = speculative_.disable_by_batch_size.value_or(max_num_seqs_),
       .tokens_per_weight_read = is_host_ ? kCpuTokensPerWeightRead : kGpuTokensPerWeightRead,
       .draft_cost = static_cast<double>(draft_weight_bytes_) /
-                    static_cast<double>(model_.decoder->weight_bytes())};
+                    static_cast<double>(model_.decoder->weight_bytes() +
+                                        model_.decoder->host_weight_bytes())};
   LOG_IF(WARNING, config.BreakEven(1) > DraftRecord::kInitialChance)
       << "The draft model of --speculative-config is too large to pay, and will not be used";
   return config;
@@ -244,19 +258,33 @@ absl::Status Loader::Forecast() {
                 .block_bytes = KvBlockBytes(local_spec_, backend_.kv_dtype()),
                 .max_num_seqs = max_num_seqs_,
                 .max_model_len = limits_.max_model_len};
-  const std::optional<DType> plain_dtype = is_host_ ? std::nullopt : std::optional(dtype_);
-  ABSL_ASSIGN_OR_RETURN(const size_t weight_bytes,
-                        ForecastWeightBytes(spec_, *checkpoint_, shard_, plain_dtype));
-  ABSL_RETURN_IF_ERROR(AgreeOnMemory(weight_bytes));
+  MeasureMemory();
+  ABSL_ASSIGN_OR_RETURN(
+      const Fit fit,
+      FitModel({.options = options_,
+                .spec = spec_,
+                .checkpoint = *checkpoint_,
+                .shard = shard_,
+                .limits = limits_,
+                .dtype = dtype_,
+                .kv_dtype = backend_.kv_dtype(),
+                .situation = situation_,
+                .free_host_bytes = cpu::ReadHostMemory().free_bytes / options_.ranks_per_host()}));
+  shard_ = fit.shard;
+  ABSL_RETURN_IF_ERROR(AgreeOnMemory(fit.pending_bytes));
   limits_.max_model_len = plan_.max_model_len;
   situation_.max_model_len = plan_.max_model_len;
   return absl::OkStatus();
 }
 
-absl::Status Loader::AgreeOnMemory(size_t pending_bytes) {
+void Loader::MeasureMemory() {
   situation_.memory = model_.memory();
-  situation_.pending_bytes = pending_bytes;
   if (is_host_ || options_.share_gpu) situation_.memory.free_bytes /= options_.ranks_per_host();
+}
+
+absl::Status Loader::AgreeOnMemory(size_t pending_bytes) {
+  MeasureMemory();
+  situation_.pending_bytes = pending_bytes;
   ABSL_ASSIGN_OR_RETURN(const MemoryPlan own, PlanMemory(options_, situation_));
   ABSL_ASSIGN_OR_RETURN(plan_.num_blocks, group_.Least(own.num_blocks));
   ABSL_ASSIGN_OR_RETURN(plan_.max_model_len, group_.Least(own.max_model_len));
@@ -292,8 +320,13 @@ absl::Status Loader::JoinCollective() {
 }
 
 absl::Status Loader::LoadWeights() {
-  ABSL_ASSIGN_OR_RETURN(model_.decoder, Decoder::Load(spec_, *checkpoint_, backend_, limits_,
-                                                      shard_, model_.collective.get()));
+  if (shard_.host_experts.count > 0) {
+    model_.host_backend = CreateCpuBackend(options_.threads);
+    ABSL_RETURN_IF_ERROR(model_.host_backend->Prepare(Shapes()));
+  }
+  ABSL_ASSIGN_OR_RETURN(model_.decoder,
+                        Decoder::Load(spec_, *checkpoint_, backend_, limits_, shard_,
+                                      model_.collective.get(), model_.host_backend.get()));
   checkpoint_.reset();  // Gives its mapped pages back.
   ABSL_ASSIGN_OR_RETURN(model_.executor,
                         Executor::Create(local_spec_, limits_, backend_, *model_.decoder));
@@ -318,13 +351,12 @@ absl::Status Loader::SetUpGpuCache() {
   if (group_.size() > 1) watchdog.Arm();
   Executor& executor = *model_.executor;
   ABSL_RETURN_IF_ERROR(executor.AllocateKvCache(1));
+  model_.decoder->PauseHostExperts(true);
   executor.WarmUpPrefill();
   executor.WarmUpDecode();
   timer_.End("warm-up");
 
-  // Steps with adapters have graphs of their own.
-  const int num_sets = options_.enforce_eager ? 0 : 1 + (limits_.max_adapters > 0);
-  const int num_graphs = num_sets * static_cast<int>(GraphBatchSizes(limits_.max_num_seqs).size());
+  const int num_graphs = CountGraphs(options_, limits_);
   ABSL_RETURN_IF_ERROR(AgreeOnMemory(GpuReserveBytes(num_graphs, spec_.num_layers())));
   ABSL_RETURN_IF_ERROR(executor.AllocateKvCache(plan_.num_blocks));
   timer_.End("KV cache");
@@ -332,6 +364,7 @@ absl::Status Loader::SetUpGpuCache() {
     executor.CaptureGraphs();
     timer_.End(absl::StrCat(num_graphs, " graphs"));
   }
+  model_.decoder->PauseHostExperts(false);
   if (model_.collective != nullptr) {
     ABSL_RETURN_IF_ERROR(model_.collective->status());
   }
@@ -365,6 +398,12 @@ void Loader::LogReady() const {
             << " for " << plan_.num_blocks * kBlockSize << " tokens; up to " << max_num_seqs_
             << " sequences of " << plan_.max_model_len << " tokens, " << limits_.max_num_tokens
             << " tokens a step";
+  if (model_.host_backend != nullptr) {
+    LOG(INFO) << rank << shard_.host_experts.count << " of "
+              << shard_.experts.count + shard_.host_experts.count
+              << " experts in each layer run on the " << model_.host_backend->device().name
+              << ", where they take " << FormatBytes(model_.decoder->host_weight_bytes());
+  }
   if (group_.rank() > 0) return;
   const int wanted_model_len = options_.max_model_len.value_or(spec_.max_context);
   LOG_IF(WARNING, plan_.max_model_len < wanted_model_len)

@@ -26,6 +26,7 @@ class RankGroup;
 // Members are destroyed from the last to the first, each before those that it uses.
 struct LoadedModel {
   std::unique_ptr<Backend> backend;
+  std::unique_ptr<Backend> host_backend;   // Null unless it runs experts beside a GPU.
   std::unique_ptr<Collective> collective;  // Null in a group of one.
   std::unique_ptr<Decoder> decoder;
   std::unique_ptr<Executor> executor;

@@ -60,6 +60,10 @@ class Decoder {
   // Enqueues the copy of this rank's image of an adapter.
   void FillSlot(int slot, std::string_view image) { runner_.projector().FillSlot(slot, image); }
 
+  // While they are paused, steps give wrong results at once. For a warm-up, from which the CPU
+  // gains nothing. No step may be in flight.
+  void PauseHostExperts(bool paused) { runner_.feed_forward().PauseHostExperts(paused); }
+
   // Device memory that the weights take, and host memory that the host_experts take.
   size_t weight_bytes() const { return weights_.storage.size_bytes; }
   size_t host_weight_bytes() const { return weights_.host_storage.size_bytes; }

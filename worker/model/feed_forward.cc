@@ -1,18 +1,28 @@
 #include "worker/model/feed_forward.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "absl/log/check.h"
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 
 namespace baton {
+namespace {
+
+// Fetching an expert over PCIe takes about as long as a CPU needs for this many of its tokens.
+constexpr int kTokensPerFetch = 24;
+
+}  // namespace
 
 FeedForward::FeedForward(const ModelSpec& spec, Backend& backend, Projector& projector,
                          Backend* host)
-    : spec_(spec), backend_(backend), projector_(projector) {
+    : spec_(spec), backend_(backend), projector_(projector), loans_(spec.num_layers()) {
   if (host != nullptr) host_experts_.emplace(spec, backend, *host);
 }
 
-absl::Status FeedForward::Allocate(int max_num_tokens, Arena& arena) {
+absl::Status FeedForward::Allocate(const DecoderLimits& limits, Arena& arena) {
+  const int max_num_tokens = limits.max_num_tokens;
   const int width = std::max(spec_.intermediate_size, spec_.mixture.shared_width);
   ABSL_ASSIGN_OR_RETURN(up_, arena.Activations(max_num_tokens, (1 + spec_.gated()) * width));
   ABSL_ASSIGN_OR_RETURN(activated_, arena.Activations(max_num_tokens, width));
@@ -26,6 +36,9 @@ absl::Status FeedForward::Allocate(int max_num_tokens, Arena& arena) {
     ABSL_ASSIGN_OR_RETURN(shared_weights_, arena.Array<float>(max_num_tokens));
   }
   if (!host_experts_) return absl::OkStatus();
+  // The two devices round differently, so a token's result would depend on its batch.
+  const int threshold = kTokensPerFetch * spec_.mixture.rule.num_experts / spec_.mixture.rule.top_k;
+  if (!limits.batch_invariant && threshold <= max_num_tokens) min_borrowing_tokens_ = threshold;
   ABSL_ASSIGN_OR_RETURN(host_result_, arena.Activations(max_num_tokens, spec_.hidden_size));
   return host_experts_->Allocate(max_num_tokens);
 }
@@ -33,7 +46,14 @@ absl::Status FeedForward::Allocate(int max_num_tokens, Arena& arena) {
 absl::Status FeedForward::Reserve(int layer, const FeedForwardWeights& weights) {
   if (!spec_.layers[layer].has_experts) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(backend_.mixture_ops()->Reserve(spec_.mixture.rule, weights.experts));
-  return host_experts_ ? host_experts_->Reserve(weights.host_experts) : absl::OkStatus();
+  if (!host_experts_) return absl::OkStatus();
+  if (min_borrowing_tokens_ > 0) {
+    auto loan = backend_.mixture_ops()->Borrow(spec_.mixture.rule, weights.host_experts);
+    LOG_IF_FIRST_N(WARNING, !loan.ok(), 1)
+        << "Long prompts will wait for the CPU's experts: " << loan.status().message();
+    if (loan.ok()) loans_[layer] = *std::move(loan);
+  }
+  return host_experts_->Reserve(weights.host_experts);
 }
 
 Weight FeedForward::Reader(int layer, const FeedForwardWeights& weights) const {
@@ -82,20 +102,43 @@ void FeedForward::RunMixture(int layer, const FeedForwardWeights& weights, const
   projector_.Show({Projection::kExpertUp, in, routes});
 
   const bool has_shared = spec_.mixture.shared_width > 0;
-  const bool device_has_work = has_shared || weights.experts.count > 0;
-  if (host_experts_) host_experts_->Start(weights.host_experts, in, routes, device_has_work);
-  if (has_shared) RunDense(layer, weights, in, out);
-  if (weights.experts.count > 0 || shared_weights_ != nullptr) {
-    ops.Experts({.out = out,
-                 .in = in,
-                 .routes = routes,
-                 .experts = weights.experts,
-                 .activation = spec_.activation,
-                 .add_to_out = has_shared,
-                 .shared_weights = shared_weights_});
+  ExpertsArgs experts = {.out = out,
+                         .in = in,
+                         .routes = routes,
+                         .experts = weights.experts,
+                         .activation = spec_.activation,
+                         .add_to_out = has_shared,
+                         .shared_weights = shared_weights_};
+  if (host_experts_ && (loans_[layer] == nullptr || in.rows < min_borrowing_tokens_)) {
+    return RunBesideHost(layer, weights, experts);
   }
-  if (!host_experts_) return;
-  if (!device_has_work) return host_experts_->Finish(out);
+  if (has_shared) RunDense(layer, weights, in, out);
+  for (const ExpertWeights& run : {weights.experts, weights.host_experts}) {
+    if (run.count == 0) continue;
+    experts.experts = run;
+    ops.Experts(experts);
+    experts.add_to_out = true;
+    experts.shared_weights = nullptr;
+  }
+}
+
+void FeedForward::RunBesideHost(int layer, const FeedForwardWeights& weights, ExpertsArgs experts) {
+  CHECK(host_experts_.has_value());
+  const Matrix& in = experts.in;
+  const Matrix& out = experts.out;
+  const bool has_shared = experts.add_to_out;
+  const bool has_own = experts.experts.count > 0;
+  // Only an Experts op can apply the shared expert's gate, so without any of its own the device
+  // leaves that to the CPU's.
+  if (!has_own && (!has_shared || shared_weights_ != nullptr)) {
+    if (has_shared) RunDense(layer, weights, in, out);
+    experts.experts = weights.host_experts;
+    return host_experts_->Run(experts);
+  }
+
+  host_experts_->Start(weights.host_experts, in, experts.routes);
+  if (has_shared) RunDense(layer, weights, in, out);
+  if (has_own) backend_.mixture_ops()->Experts(experts);
   const Matrix host_result = host_result_.Top(in.rows);
   host_experts_->Finish(host_result);
   // Only the sum is wanted.

@@ -4,7 +4,9 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/backend.h"
@@ -21,9 +23,13 @@ class FeedForward {
   // All four must outlive it.
   FeedForward(const ModelSpec& spec, Backend& backend, Projector& projector, Backend* host);
 
-  absl::Status Allocate(int max_num_tokens, Arena& arena);
+  absl::Status Allocate(const DecoderLimits& limits, Arena& arena);
   // Before the first Run with these weights.
   absl::Status Reserve(int layer, const FeedForwardWeights& weights);
+
+  void PauseHostExperts(bool paused) {
+    if (host_experts_) host_experts_->set_paused(paused);
+  }
 
   // For the norm that writes the input of Run.
   Weight Reader(int layer, const FeedForwardWeights& weights) const;
@@ -34,11 +40,17 @@ class FeedForward {
   void RunDense(int layer, const FeedForwardWeights& weights, const Matrix& in, const Matrix& out);
   void RunMixture(int layer, const FeedForwardWeights& weights, const Matrix& in,
                   const Matrix& out);
+  // `experts` are the device's own, and the shared expert has not run yet.
+  void RunBesideHost(int layer, const FeedForwardWeights& weights, ExpertsArgs experts);
 
   const ModelSpec& spec_;
   Backend& backend_;
   Projector& projector_;
   std::optional<HostExperts> host_experts_;
+  // From so many tokens on, the device fetches the CPU's experts and runs them itself; 0 is never.
+  // It can for the layers that have a loan.
+  int min_borrowing_tokens_ = 0;
+  std::vector<std::shared_ptr<void>> loans_;
 
   // All have room for max_num_tokens, the first two of the widest feed-forward.
   Matrix up_;

@@ -44,7 +44,10 @@ Routes PackedRoutes(void* memory, int num_tokens, int top_k) {
 absl::Status HostExperts::Allocate(int max_num_tokens) {
   device_dtype_ = device_.activation_dtype();
   const size_t num_values = size_t{1} * max_num_tokens * spec_.hidden_size;
-  ABSL_ASSIGN_OR_RETURN(rows_, device_.AllocateHost(num_values * SizeOf(device_dtype_)));
+  ABSL_ASSIGN_OR_RETURN(in_, device_.AllocateHost(num_values * SizeOf(device_dtype_)));
+  ABSL_ASSIGN_OR_RETURN(out_, device_.AllocateHost(num_values * SizeOf(device_dtype_)));
+  std::memset(out_.get(), 0, num_values * SizeOf(device_dtype_));  // A paused job's result.
+  ABSL_ASSIGN_OR_RETURN(shared_weights_, device_.AllocateHost(max_num_tokens * sizeof(float)));
   ABSL_ASSIGN_OR_RETURN(
       routes_, device_.AllocateHost(PackedRoutesBytes(max_num_tokens, spec_.mixture.rule.top_k)));
   ABSL_ASSIGN_OR_RETURN(float_in_, host_.Allocate(num_values * sizeof(float)));
@@ -56,38 +59,62 @@ absl::Status HostExperts::Reserve(const ExpertWeights& experts) {
   return host_.mixture_ops()->Reserve(spec_.mixture.rule, experts);
 }
 
-void HostExperts::Start(const ExpertWeights& experts, const Matrix& in, const Routes& routes,
-                        bool overlapped) {
-  Job& job = jobs_.try_emplace({&experts, in.rows}, Job{this, experts, in.rows}).first->second;
-  device_.CopyToHost(rows_.get(), in.data, in.size_bytes());
-  device_.CopyToHost(routes_.get(), routes.experts, PackedRoutesBytes(in.rows, routes.top_k));
-  // Each call to the host stalls the stream for tens of microseconds.
-  device_.CallHost(overlapped ? Begin : BeginAndEnd, &job);
-  unfinished_ = overlapped ? &job : nullptr;
+HostExperts::Job& HostExperts::Send(const ExpertsArgs& args) {
+  const int num_tokens = args.in.rows;
+  device_.CopyToHost(in_.get(), args.in.data, args.in.size_bytes());
+  device_.CopyToHost(routes_.get(), args.routes.experts,
+                     PackedRoutesBytes(num_tokens, args.routes.top_k));
+  if (args.add_to_out) device_.CopyToHost(out_.get(), args.out.data, args.out.size_bytes());
+  if (args.shared_weights != nullptr) {
+    device_.CopyToHost(shared_weights_.get(), args.shared_weights, num_tokens * sizeof(float));
+  }
+  const Job job = {this, args.experts, num_tokens, args.add_to_out, args.shared_weights != nullptr};
+  return jobs_.try_emplace({args.experts.up.data, num_tokens}, job).first->second;
+}
+
+// Each call to the host stalls the stream, so this makes only one.
+void HostExperts::Run(const ExpertsArgs& args) {
+  device_.CallHost(BeginAndEnd, &Send(args));
+  device_.CopyToDevice(args.out.data, out_.get(), args.out.size_bytes());
+}
+
+void HostExperts::Start(const ExpertWeights& experts, const Matrix& in, const Routes& routes) {
+  started_ = &Send({.in = in, .routes = routes, .experts = experts});
+  device_.CallHost(Begin, started_);
 }
 
 void HostExperts::Finish(const Matrix& out) {
-  if (unfinished_ != nullptr) device_.CallHost(End, unfinished_);
-  device_.CopyToDevice(out.data, rows_.get(), out.size_bytes());
+  device_.CallHost(End, started_);
+  device_.CopyToDevice(out.data, out_.get(), out.size_bytes());
 }
 
 void HostExperts::Begin(void* argument) {
-  const auto& [self, experts, num_tokens] = *static_cast<const Job*>(argument);
-  const Matrix in = self->Rows(self->float_in_, DType::kF32, num_tokens);
-  Convert(self->Rows(self->rows_, self->device_dtype_, num_tokens), in);
-  self->host_.mixture_ops()->Experts(
-      {.out = self->Rows(self->float_out_, DType::kF32, num_tokens),
+  const Job& job = *static_cast<const Job*>(argument);
+  HostExperts& self = *job.owner;
+  if (self.paused_) return;
+  const int num_tokens = job.num_tokens;
+  const Matrix in = self.Rows(self.float_in_, DType::kF32, num_tokens);
+  const Matrix out = self.Rows(self.float_out_, DType::kF32, num_tokens);
+  Convert(self.Rows(self.in_, self.device_dtype_, num_tokens), in);
+  if (job.add_to_out) Convert(self.Rows(self.out_, self.device_dtype_, num_tokens), out);
+  const auto* shared_weights = static_cast<const float*>(self.shared_weights_.get());
+  self.host_.mixture_ops()->Experts(
+      {.out = out,
        .in = in,
-       .routes = PackedRoutes(self->routes_.get(), num_tokens, self->spec_.mixture.rule.top_k),
-       .experts = experts,
-       .activation = self->spec_.activation});
+       .routes = PackedRoutes(self.routes_.get(), num_tokens, self.spec_.mixture.rule.top_k),
+       .experts = job.experts,
+       .activation = self.spec_.activation,
+       .add_to_out = job.add_to_out,
+       .shared_weights = job.has_shared_weights ? shared_weights : nullptr});
 }
 
 void HostExperts::End(void* argument) {
-  const auto& [self, experts, num_tokens] = *static_cast<const Job*>(argument);
-  self->host_.Synchronize();
-  Convert(self->Rows(self->float_out_, DType::kF32, num_tokens),
-          self->Rows(self->rows_, self->device_dtype_, num_tokens));
+  const Job& job = *static_cast<const Job*>(argument);
+  HostExperts& self = *job.owner;
+  if (self.paused_) return;
+  self.host_.Synchronize();
+  Convert(self.Rows(self.float_out_, DType::kF32, job.num_tokens),
+          self.Rows(self.out_, self.device_dtype_, job.num_tokens));
 }
 
 void HostExperts::BeginAndEnd(void* argument) {

@@ -4,6 +4,7 @@
 // captured. The CPU's back end is then driven by whichever thread runs CallHost, and by no other.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <map>
 #include <utility>
@@ -29,10 +30,16 @@ class HostExperts {
   // As in MixtureOps.
   absl::Status Reserve(const ExpertWeights& experts);
 
-  // Hands the CPU its job. `in` and the packed `routes` are on the device. If the device has work
-  // of its own meanwhile, it is `overlapped`.
-  void Start(const ExpertWeights& experts, const Matrix& in, const Routes& routes, bool overlapped);
-  // Holds the stream until the job is done, and copies its result to `out` on the device.
+  // While it is paused, jobs compute nothing.
+  void set_paused(bool paused) { paused_ = paused; }
+
+  // MixtureOps::Experts, for when the device has nothing to do meanwhile. All but the weights are
+  // on the device, and the routes are packed.
+  void Run(const ExpertsArgs& args);
+
+  // The same in two halves, without add_to_out. The first hands the CPU its job. The second holds
+  // the stream until that is done, and copies the result to `out`.
+  void Start(const ExpertWeights& experts, const Matrix& in, const Routes& routes);
   void Finish(const Matrix& out);
 
  private:
@@ -40,7 +47,12 @@ class HostExperts {
     HostExperts* owner = nullptr;
     ExpertWeights experts;
     int num_tokens = 0;
+    bool add_to_out = false;
+    bool has_shared_weights = false;
   };
+
+  // Enqueues the copies of its inputs.
+  Job& Send(const ExpertsArgs& args);
 
   // For CallHost; each takes a Job.
   static void Begin(void* argument);
@@ -57,13 +69,15 @@ class HostExperts {
   DType device_dtype_ = DType::kF32;
 
   // By layer and number of tokens. Graphs refer to them, so none is ever changed or removed.
-  std::map<std::pair<const ExpertWeights*, int>, Job> jobs_;
-  Job* unfinished_ = nullptr;
+  std::map<std::pair<const void*, int>, Job> jobs_;
+  Job* started_ = nullptr;
+  std::atomic<bool> paused_ = false;
 
-  // The stream's order keeps one job at a time in these. The first two are pinned, and the rows
-  // hold the input and then the result.
-  Buffer rows_;
+  // The stream's order keeps one job at a time in these. The first four are pinned.
+  Buffer in_;
+  Buffer out_;
   Buffer routes_;
+  Buffer shared_weights_;
   Buffer float_in_;
   Buffer float_out_;
 };

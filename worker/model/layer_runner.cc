@@ -32,7 +32,7 @@ absl::Status LayerRunner::Allocate() {
   ABSL_ASSIGN_OR_RETURN(delta_, arena_.Activations(rows, spec_.hidden_size));
   ABSL_ASSIGN_OR_RETURN(normed_, arena_.Activations(rows, spec_.hidden_size));
   ABSL_RETURN_IF_ERROR(mixer_.Allocate(limits_, arena_));
-  ABSL_RETURN_IF_ERROR(feed_forward_.Allocate(rows, arena_));
+  ABSL_RETURN_IF_ERROR(feed_forward_.Allocate(limits_, arena_));
   ABSL_RETURN_IF_ERROR(projector_.Allocate(arena_)) << "lower --max-loras or --max-lora-rank";
   return absl::OkStatus();
 }

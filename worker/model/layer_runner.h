@@ -34,6 +34,7 @@ class LayerRunner {
   }
 
   Projector& projector() { return projector_; }
+  FeedForward& feed_forward() { return feed_forward_; }
 
   // The rest only enqueues. A step starts here, with its hidden states in `hidden`.
   void Begin(const Batch& batch, const Matrix& hidden);

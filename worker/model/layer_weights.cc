@@ -263,10 +263,10 @@ absl::Status PlanExperts(const WeightOrigin& origin, int layer, Range run, Weigh
                          ExpertWeights& weights) {
   if (run.count == 0 || !origin.spec.layers[layer].has_experts) return absl::OkStatus();
   const std::string experts = LayerPrefix(origin.names, layer) + origin.names.mixture.experts;
-  ABSL_ASSIGN_OR_RETURN(ExpertParts parts,
-                        origin.checkpoint.Contains(absl::StrCat(experts, kStackedUp))
-                            ? FindStackedExperts(origin, experts, run)
-                            : FindSeparateExperts(origin, layer, run));
+  const std::string stack = absl::StrCat(experts, kStackedUp);
+  const bool is_stacked = origin.checkpoint.Contains(stack) || origin.checkpoint.HasMatrix(stack);
+  ABSL_ASSIGN_OR_RETURN(ExpertParts parts, is_stacked ? FindStackedExperts(origin, experts, run)
+                                                      : FindSeparateExperts(origin, layer, run));
   weights.first = run.first;
   weights.count = run.count;
   parts.gates.insert(parts.gates.end(), parts.ups.begin(), parts.ups.end());

@@ -25,6 +25,17 @@ constexpr Family kFamilies[] = {
     {"mistral", "MistralForCausalLM", "MistralModel", MistralSpec},
     {"qwen2", "Qwen2ForCausalLM", "Qwen2Model", Qwen2Spec},
     {"qwen3", "Qwen3ForCausalLM", "Qwen3Model", Qwen3Spec},
+    {"deepseek_v2", "DeepseekV2ForCausalLM", "DeepseekV2Model", DeepSeekV2Spec},
+    {"deepseek_v3", "DeepseekV3ForCausalLM", "DeepseekV3Model", DeepSeekV3Spec},
+    {"gemma2", "Gemma2ForCausalLM", "Gemma2Model", Gemma2Spec},
+    {"gemma3_text", "Gemma3ForCausalLM", "Gemma3TextModel", Gemma3TextSpec},
+    {"gemma3", "Gemma3ForConditionalGeneration", "Gemma3Model", Gemma3Spec},
+    {"gpt_neox", "GPTNeoXForCausalLM", "GPTNeoXModel", GptNeoXSpec},
+    {"mixtral", "MixtralForCausalLM", "MixtralModel", MixtralSpec},
+    {"opt", "OPTForCausalLM", "OPTModel", OptSpec},
+    {"phi3", "Phi3ForCausalLM", "Phi3Model", Phi3Spec},
+    {"qwen2_moe", "Qwen2MoeForCausalLM", "Qwen2MoeModel", Qwen2MoeSpec},
+    {"qwen3_moe", "Qwen3MoeForCausalLM", "Qwen3MoeModel", Qwen3MoeSpec},
 };
 
 // transformers goes by model_type. Only `architectures` tells a classifier from a generator, so

@@ -17,10 +17,11 @@ namespace baton {
 // The largest step that a decoder will be given.
 struct DecoderLimits {
   int max_num_tokens = 0;
-  int max_num_seqs = 0;      // Also the most rows of logits.
-  int max_model_len = 0;     // At most the spec's max_context.
-  int max_adapters = 0;      // Slots on the device.
-  int max_adapter_rank = 0;  // A multiple of kAdapterRankStep.
+  int max_num_seqs = 0;          // Also the most rows of logits.
+  int max_model_len = 0;         // At most the spec's max_context.
+  int max_adapters = 0;          // Slots on the device.
+  int max_adapter_rank = 0;      // A multiple of kAdapterRankStep.
+  bool batch_invariant = false;  // As in OpShapes.
 
   // The most that a step of so many tokens has.
   int MaxAdapterTiles(int num_tokens) const {
@@ -37,6 +38,7 @@ inline OpShapes OpShapesOf(const ModelSpec& spec, const DecoderLimits& limits, D
           .head_dim = spec.head_dim,
           .max_num_tokens = limits.max_num_tokens,
           .max_num_seqs = limits.max_num_seqs,
+          .batch_invariant = limits.batch_invariant,
           .latent_attention = spec.is_latent()};
 }
 

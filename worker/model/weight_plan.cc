@@ -8,8 +8,8 @@ namespace {
 
 // In floats. Gives each vector the alignment of a buffer of its own.
 constexpr size_t kVectorAlignment = 64;
-// Its rounding is far finer than any quantization's.
-constexpr DType kDecodedDType = DType::kF16;
+// It holds every decoded value exactly.
+constexpr DType kDecodedDType = DType::kF32;
 
 // Where the module keeps the outputs that this rank holds.
 std::vector<int> StoredRows(const ModuleRows& module) {

@@ -1,5 +1,6 @@
 #include "worker/checkpoint/gguf/gguf_checkpoint.h"
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -25,25 +26,49 @@ namespace {
 struct Source {
   std::string name;
   int interleaved_head_dim = 0;  // As InterleavedRow takes it.
+  // If not 0, the tensor has a slab for each expert, and this is one of them.
+  int num_experts = 0;
+  int expert = 0;
 };
 // By Hugging Face's name, every tensor that the model may have.
 using Sources = absl::flat_hash_map<std::string, Source>;
 
-Sources ListSources(const GgufArchitecture& architecture, int num_layers, int head_dim) {
+struct ModelSizes {
+  int num_layers = 0;
+  int head_dim = 0;
+  int num_experts = 0;
+};
+
+void AddSources(std::span<const GgufModule> modules, std::string_view prefix,
+                std::string_view gguf_prefix, const ModelSizes& sizes, Sources& sources) {
+  for (const GgufModule& module : modules) {
+    const std::string name = absl::StrCat(prefix, module.hugging_face);
+    const std::string stored = absl::StrCat(gguf_prefix, module.gguf);
+    if (const size_t index = name.find(kEachExpert); index != std::string::npos) {
+      for (int expert = 0; expert < sizes.num_experts; ++expert) {
+        sources[absl::StrCat(name.substr(0, index), expert, name.substr(index + 1), ".weight")] = {
+            .name = stored + ".weight", .num_experts = sizes.num_experts, .expert = expert};
+      }
+    } else if (module.is_bare_bias) {
+      sources[name] = {stored + ".bias"};
+    } else {
+      const int head_dim = module.interleaved ? sizes.head_dim : 0;
+      sources[name + ".weight"] = {stored + ".weight", head_dim};
+      if (module.may_have_bias) sources[name + ".bias"] = {stored + ".bias", head_dim};
+    }
+  }
+}
+
+Sources ListSources(const GgufArchitecture& architecture, const ModelSizes& sizes) {
   Sources sources;
-  const auto add = [&](const GgufModule& module, std::string_view prefix,
-                       std::string_view gguf_prefix) {
-    for (const std::string_view suffix : {".weight", ".bias"}) {
-      if (suffix == ".bias" && !module.may_have_bias) continue;
-      sources[absl::StrCat(prefix, module.hugging_face, suffix)] = {
-          absl::StrCat(gguf_prefix, module.gguf, suffix), module.interleaved ? head_dim : 0};
+  AddSources(architecture.modules, "", "", sizes, sources);
+  for (int i = 0; i < sizes.num_layers; ++i) {
+    const std::string prefix = absl::StrCat(architecture.layers, ".", i, ".");
+    const std::string gguf_prefix = absl::StrCat("blk.", i, ".");
+    for (const std::span<const GgufModule> modules : architecture.layer_modules) {
+      AddSources(modules, prefix, gguf_prefix, sizes, sources);
     }
-  };
-  for (const GgufModule& module : architecture.modules) add(module, "", "");
-  for (int i = 0; i < num_layers; ++i) {
-    for (const GgufModule& module : architecture.layer_modules) {
-      add(module, absl::StrCat(architecture.layers, ".", i, "."), absl::StrCat("blk.", i, "."));
-    }
+    if (sizes.num_experts > 0) AddSources(GgufExpertModules(), prefix, gguf_prefix, sizes, sources);
   }
   return sources;
 }
@@ -67,15 +92,16 @@ class GgufCheckpoint final : public Checkpoint {
                                        const MatrixShape& shape) const override {
     ABSL_ASSIGN_OR_RETURN(const Source* source, FindSource(absl::StrCat(module, ".weight")));
     ABSL_ASSIGN_OR_RETURN(const GgufTensor* tensor,
-                          model_.Get(source->name, {shape.rows, shape.cols}));
+                          model_.Get(source->name, Extents(*source, shape)));
     const GgmlType& type = *tensor->type;
     const int head_dim = source->interleaved_head_dim;
+    const char* data =
+        tensor->bytes.data() + type.RowBytes(shape.cols) * shape.rows * source->expert;
     if (!type.plain.has_value()) {
       return WeightPart{.rows = shape.rows,
-                        .quantized = MakeGgmlMatrix(type, tensor->bytes.data(), shape.rows,
-                                                    shape.cols, head_dim)};
+                        .quantized = MakeGgmlMatrix(type, data, shape.rows, shape.cols, head_dim)};
     }
-    return WeightPart{.data = head_dim == 0 ? tensor->bytes.data() : Reorder(*tensor, head_dim),
+    return WeightPart{.data = head_dim == 0 ? data : Reorder(*tensor, head_dim),
                       .dtype = *type.plain,
                       .rows = shape.rows,
                       .row_stride = shape.cols};
@@ -107,6 +133,15 @@ class GgufCheckpoint final : public Checkpoint {
     const auto source = sources_.find(name);
     if (source != sources_.end()) return &source->second;
     return absl::NotFoundError(absl::StrCat(model_.first_part().name(), " has no tensor ", name));
+  }
+
+  std::vector<int64_t> Extents(const Source& source, const MatrixShape& shape) const {
+    if (source.num_experts > 0) return {source.num_experts, shape.rows, shape.cols};
+    if (shape.num_slabs > 0) return {shape.num_slabs, shape.rows / shape.num_slabs, shape.cols};
+    // The converter may have dropped an extent of 1.
+    const GgufTensor* tensor = model_.Find(source.name);
+    if (shape.rows == 1 && tensor != nullptr && tensor->shape.size() == 1) return {shape.cols};
+    return {shape.rows, shape.cols};
   }
 
   // Strides cannot undo the interleaving, so a plain matrix is copied, once.
@@ -144,18 +179,24 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenGgufCheckpoint(const std::filesy
   const GgufFile& file = model.first_part();
   ABSL_ASSIGN_OR_RETURN(const auto* architecture, FindGgufArchitecture(file.metadata()));
   ABSL_ASSIGN_OR_RETURN(const Config config, MakeGgufConfig(model));
-  ABSL_ASSIGN_OR_RETURN(const int num_layers, config.GetSize("num_hidden_layers"));
-  ABSL_ASSIGN_OR_RETURN(const int head_dim, config.GetSize("head_dim"));
-  Sources sources = ListSources(*architecture, num_layers, head_dim);
+  ModelSizes sizes;
+  ABSL_ASSIGN_OR_RETURN(sizes.num_layers, config.GetSize("num_hidden_layers"));
+  ABSL_ASSIGN_OR_RETURN(sizes.head_dim, config.GetSize("head_dim"));
+  ABSL_ASSIGN_OR_RETURN(sizes.num_experts, config.Get<int32_t>("num_local_experts", 0));
+  Sources sources = ListSources(*architecture, sizes);
 
   absl::flat_hash_set<std::string_view> usable;
   for (const auto& [name, source] : sources) usable.insert(source.name);
-  if (architecture->is_llama_like) usable.insert(kGgufRopeDivisors);
+  if (architecture->dialect != GgufDialect::kGpt2) usable.insert(kGgufRopeDivisors);
+  if (architecture->dialect == GgufDialect::kPhi3) {
+    usable.insert({kGgufShortRopeDivisors, kGgufLongRopeDivisors});
+  }
   for (const auto& [name, tensor] : model.tensors()) {
     if (usable.contains(name)) continue;
-    return absl::UnimplementedError(absl::StrCat(file.name(), ": tensor ", name,
-                                                 " has no place in a dense ", architecture->name,
-                                                 " of ", num_layers, " layers"));
+    return absl::UnimplementedError(
+        absl::StrCat(file.name(), ": tensor ", name, " has no place in a ",
+                     sizes.num_experts > 0 ? "" : "dense ", architecture->name, " of ",
+                     sizes.num_layers, " layers"));
   }
   return std::make_unique<GgufCheckpoint>(std::move(model), std::move(sources));
 }

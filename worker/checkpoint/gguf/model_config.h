@@ -11,6 +11,9 @@ namespace baton {
 
 // Llama 3's RoPE scaling: a divisor for each frequency. It becomes part of the config.
 inline constexpr std::string_view kGgufRopeDivisors = "rope_freqs.weight";
+// Likewise LongRoPE's two sets.
+inline constexpr std::string_view kGgufShortRopeDivisors = "rope_factors_short.weight";
+inline constexpr std::string_view kGgufLongRopeDivisors = "rope_factors_long.weight";
 
 // Refuses by name any key of the model's architecture that is switched on and that the config has
 // no place for, since it would change what the model computes.

@@ -8,8 +8,7 @@ absl::StatusOr<ModelSpec> LlamaSpec(const Config& config) {
   constexpr LlamaDefaults kDefaults = {
       .vocab_size = 32000, .intermediate_size = 11008, .max_position_embeddings = 2048};
   ABSL_ASSIGN_OR_RETURN(ModelSpec spec, LlamaLikeSpec(config, kDefaults));
-  ABSL_ASSIGN_OR_RETURN(spec.qkv_bias, config.Get<bool>("attention_bias", false));
-  spec.attention_output_bias = spec.qkv_bias;
+  ABSL_RETURN_IF_ERROR(ReadAttentionBias(config, spec));
   ABSL_ASSIGN_OR_RETURN(spec.feed_forward_bias, config.Get<bool>("mlp_bias", false));
   return spec;
 }
@@ -21,7 +20,7 @@ absl::StatusOr<ModelSpec> MistralSpec(const Config& config) {
                                        .num_key_value_heads = 8};
   ABSL_ASSIGN_OR_RETURN(ModelSpec spec, LlamaLikeSpec(config, kDefaults));
   ABSL_ASSIGN_OR_RETURN(const int window, ReadWindowSize(config));
-  ABSL_RETURN_IF_ERROR(AssignWindows(config, window, /*first_layer=*/0, spec));
+  ABSL_RETURN_IF_ERROR(AssignWindows(config, window, EveryLayer, spec));
   return spec;
 }
 

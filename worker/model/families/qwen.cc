@@ -14,16 +14,11 @@ absl::StatusOr<ModelSpec> QwenSpec(const Config& config, int default_head_dim) {
                                   .num_key_value_heads = 32,
                                   .head_dim = default_head_dim};
   ABSL_ASSIGN_OR_RETURN(ModelSpec spec, LlamaLikeSpec(config, defaults));
-
-  // Most published configs give a window size and then switch it off.
-  ABSL_ASSIGN_OR_RETURN(const bool use_window, config.Get<bool>("use_sliding_window", false));
-  int window = 0;
-  if (use_window) {
-    ABSL_ASSIGN_OR_RETURN(window, ReadWindowSize(config));
-  }
+  ABSL_ASSIGN_OR_RETURN(const int window, ReadSwitchedWindow(config));
   // Despite its name, this counts the layers that have no window.
   ABSL_ASSIGN_OR_RETURN(const int first_layer, config.Get<int32_t>("max_window_layers", 28));
-  ABSL_RETURN_IF_ERROR(AssignWindows(config, window, first_layer, spec));
+  ABSL_RETURN_IF_ERROR(AssignWindows(
+      config, window, [first_layer](int layer) { return layer >= first_layer; }, spec));
   return spec;
 }
 
@@ -37,10 +32,8 @@ absl::StatusOr<ModelSpec> Qwen2Spec(const Config& config) {
 
 absl::StatusOr<ModelSpec> Qwen3Spec(const Config& config) {
   ABSL_ASSIGN_OR_RETURN(ModelSpec spec, QwenSpec(config, /*default_head_dim=*/128));
-  ABSL_ASSIGN_OR_RETURN(spec.qkv_bias, config.Get<bool>("attention_bias", false));
-  spec.attention_output_bias = spec.qkv_bias;
-  spec.names.query_norm = "self_attn.q_norm";
-  spec.names.key_norm = "self_attn.k_norm";
+  ABSL_RETURN_IF_ERROR(ReadAttentionBias(config, spec));
+  AddQueryAndKeyNorms(spec);
   return spec;
 }
 
