@@ -33,7 +33,9 @@ struct Outline {
 };
 
 absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& path) {
-  ABSL_ASSIGN_OR_RETURN(const Config whole, ReadModelConfig(path));
+  ABSL_ASSIGN_OR_RETURN(const Config whole, IsGgufPath(path)
+                                                ? ReadModelConfig(path)
+                                                : Config::ReadOptional(path / "config.json"));
   ABSL_ASSIGN_OR_RETURN(const Config text, whole.GetSection("text_config"));
   const Config& config = text.empty() ? whole : text;
   ABSL_ASSIGN_OR_RETURN(const auto type, whole.Get<std::string>("model_type", ""));

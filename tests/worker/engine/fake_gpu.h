@@ -12,13 +12,17 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "kernels/backend.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/latent_ops.h"
+#include "kernels/mixture_ops.h"
 
 namespace baton {
 
@@ -38,6 +42,8 @@ struct FakeGpuState {
   std::atomic<size_t> peak_bytes = 0;
   std::atomic<int> graph_launches = 0;
   std::atomic<int> synchronizations = 0;
+  std::atomic<int> host_calls = 0;
+  std::atomic<int> borrowed_runs = 0;  // Experts ops on the weights of the CPU.
   std::atomic<int> block_copy_calls = 0;
   // Waits for an event behind which more work was already enqueued.
   std::atomic<int> overlapped_waits = 0;
@@ -91,6 +97,13 @@ class FakeGpu final : public Backend {
     ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Collective> real, cpu_->CreateCollective(options));
     return std::make_unique<FakeCollective>(*this, std::move(real));
   }
+  void CallHost(void (*function)(void*), void* argument) override {
+    Enqueue([=, this] {
+      cpu_->Synchronize();
+      ++state_.host_calls;
+      function(argument);
+    });
+  }
   std::unique_ptr<Event> CreateEvent() override { return std::make_unique<FakeEvent>(*this); }
   void Synchronize() override {
     ++state_.synchronizations;
@@ -117,6 +130,8 @@ class FakeGpu final : public Backend {
   void Sample(const SampleArgs& args) override { Defer(&Backend::Sample, args); }
   void Adapt(const AdaptArgs& args) override { Defer(&Backend::Adapt, args); }
   void Activate(const ActivateArgs& args) override { Defer(&Backend::Activate, args); }
+  MixtureOps* mixture_ops() override { return &mixture_ops_; }
+  LatentOps* latent_ops() override { return &latent_ops_; }
 
  private:
   using Ops = std::deque<std::function<void()>>;
@@ -172,6 +187,49 @@ class FakeGpu final : public Backend {
     const std::unique_ptr<Collective> real_;
   };
 
+  class FakeMixtureOps final : public MixtureOps {
+   public:
+    explicit FakeMixtureOps(FakeGpu& gpu) : gpu_(gpu) {}
+    absl::Status Reserve(const RoutingRule& rule, const ExpertWeights& experts) override {
+      return real().Reserve(rule, experts);
+    }
+    absl::StatusOr<std::shared_ptr<void>> Borrow(const RoutingRule& rule,
+                                                 const ExpertWeights& experts) override {
+      ABSL_RETURN_IF_ERROR(real().Reserve(rule, experts));
+      borrowed_.insert(experts.up.data);
+      return std::make_shared<int>();
+    }
+    void Route(const RouteArgs& args) override {
+      gpu_.Enqueue([this, args] { real().Route(args); });
+    }
+    void Experts(const ExpertsArgs& args) override {
+      CHECK_GT(args.experts.count, 0);  // As on CUDA.
+      gpu_.state_.borrowed_runs += borrowed_.contains(args.experts.up.data);
+      gpu_.Enqueue([this, args] { real().Experts(args); });
+    }
+
+   private:
+    MixtureOps& real() { return *gpu_.cpu_->mixture_ops(); }
+    FakeGpu& gpu_;
+    std::set<const void*> borrowed_;
+  };
+
+  class FakeLatentOps final : public LatentOps {
+   public:
+    explicit FakeLatentOps(FakeGpu& gpu) : gpu_(gpu) {}
+    absl::Status Prepare(const LatentShape& shape) override { return real().Prepare(shape); }
+    void Plan(const Batch& batch) override {
+      gpu_.Enqueue([this, batch] { real().Plan(batch); });
+    }
+    void Attend(const LatentAttentionArgs& args) override {
+      gpu_.Enqueue([this, args] { real().Attend(args); });
+    }
+
+   private:
+    LatentOps& real() { return *gpu_.cpu_->latent_ops(); }
+    FakeGpu& gpu_;
+  };
+
   template <typename Op, typename... Args>
   void Defer(Op op, const Args&... args) {
     Enqueue([=, this] { (cpu_.get()->*op)(args...); });
@@ -208,6 +266,8 @@ class FakeGpu final : public Backend {
 
   FakeGpuState& state_;
   const std::unique_ptr<Backend> cpu_ = CreateCpuBackend(1);
+  FakeMixtureOps mixture_ops_{*this};
+  FakeLatentOps latent_ops_{*this};
   // Events are waited for on another thread than the one that enqueues.
   std::mutex mutex_;
   Ops pending_;

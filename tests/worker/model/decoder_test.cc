@@ -7,7 +7,9 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
+#include <filesystem>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -19,6 +21,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/formats/named_encodings.h"
 #include "tests/support/safetensors_file.h"
 #include "tests/support/temp_dir.h"
 #include "worker/model/layer_decoder.h"
@@ -252,6 +255,32 @@ TEST_F(DecoderTest, TheForecastForGpt2IsItsPublishedSize) {
       sizeof(float) * 124'439'808);
 }
 
+TEST_F(DecoderTest, TheForecastsForMixturesAreTheirPublishedSizes) {
+  const auto forecast = [](std::string_view name) {
+    const auto folder = std::filesystem::path(BATON_BENCH) / name;
+    const ModelSpec spec = ReadModelSpec(folder).value();
+    const auto dummy = OpenCheckpoint(folder, {.dummy = true}).value();
+    return ForecastWeightBytes(spec, *dummy, PlanShard(spec, 0, 1).value(), DType::kF32).value();
+  };
+  EXPECT_EQ(forecast("qwen3-30b-a3b"), sizeof(float) * 30'532'122'624);
+  EXPECT_EQ(forecast("deepseek-v2-lite"), sizeof(float) * 15'706'484'224);
+}
+
+TEST_F(DecoderTest, RandomExpertsHaveTheTypesThatLlamaCppGivesThem) {
+  dir_.Write("config.json", R"({"num_hidden_layers": 32, "num_local_experts": 8})");
+  dummy_ = OpenCheckpoint(dir_.path(), {.dummy = true, .quantization = "q4_k_m"}).value();
+  const std::pair<std::string_view, std::string_view> cases[] = {
+      {"6.mlp.experts.7.down_proj", "q6_k"},
+      {"7.mlp.experts.6.down_proj", "q4_k"},
+      {"6.mlp.experts.6.up_proj", "q4_k"},
+      {"7.self_attn.k_proj", "q8_0"},
+      {"7.self_attn.o_proj", "q5_k"}};
+  for (const auto& [module, type] : cases) {
+    const auto part = dummy_->GetMatrix(absl::StrCat("model.layers.", module), {16, 256});
+    EXPECT_EQ(part->quantized->encoding(), FindEncoding(type)) << module;
+  }
+}
+
 TEST_F(DecoderTest, QuantizedTiedEmbeddingsAreHeldOnce) {
   dummy_ = OpenCheckpoint(dir_.path(), {.dummy = true, .quantization = "q8_0"}).value();
   ASSERT_NE(dummy_->GetMatrix("lm_head", {kVocab, kHidden, false, true})->quantized, nullptr);
@@ -344,6 +373,32 @@ TEST_F(DecoderTest, OneLayerAtATimeCachesWhatTheWholeDecoderDoes) {
     };
     EXPECT_EQ(parts.Read(block(parts.caches[0])), whole.Read(block(whole.caches[layer])));
   }
+}
+
+// Attention that averages a sequence would leave its tokens with the same 8 experts.
+TEST_F(DecoderTest, RandomWeightsSpreadTheRoutesOfADeepModel) {
+  dir_.Write("config.json", R"({"model_type": "qwen3_moe", "vocab_size": 32, "hidden_size": 1024,
+      "num_hidden_layers": 16, "num_attention_heads": 16, "moe_intermediate_size": 32,
+      "num_experts": 64})");
+  spec_ = ReadModelSpec(dir_.path()).value();
+  dummy_ = OpenCheckpoint(dir_.path(), {.dummy = true}).value();
+  CpuPrompt prompt(spec_, {1, 2, 3, 4, 5, 6, 7, 8});
+  const auto decoder = LayerDecoder::Create(spec_, *prompt.backend, kLimits).value();
+  const Buffer storage = prompt.backend->Allocate(sizeof(float) * 8 * 1024).value();
+  const Matrix hidden = {storage.get(), DType::kF32, 8, 1024};
+  ASSERT_THAT(decoder->LoadEmbeddings(*dummy_), IsOk());
+  decoder->Embed(prompt.batch(), prompt.tokens.data(), CpuPrompt::kCountUp, hidden);
+  std::set<int32_t> experts;
+  for (int layer = 0; layer < spec_.num_layers(); ++layer) {
+    ASSERT_THAT(decoder->LoadLayer(*dummy_, layer), IsOk());
+    decoder->Run(prompt.batch(), prompt.caches[0], hidden, [&](const ProjectionInput& input) {
+      if (input.projection != Projection::kExpertUp) return;
+      prompt.backend->Synchronize();
+      experts = {input.routes.experts, input.routes.experts + 8 * input.routes.top_k};
+    });
+  }
+  // Independent choices would reach 42 on average.
+  EXPECT_GE(experts.size(), 34);
 }
 
 TEST_F(DecoderTest, RandomWeightsGiveRepeatableLogitsThatDependOnThePrompt) {

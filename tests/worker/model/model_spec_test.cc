@@ -1,5 +1,6 @@
 #include "worker/model/model_spec.h"
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -48,6 +49,20 @@ TEST(ModelSpecTest, DefaultsAreThoseOfTransformers) {
   EXPECT_THAT(Sizes(Read("qwen3", R"("hidden_size": 2048)").value()),
               ElementsAre(151936, 2048, 22016, 32, 32, 32, 128, 32768));
   EXPECT_THAT(Sizes(Read("gpt2").value()), ElementsAre(50257, 768, 3072, 12, 12, 12, 64, 1024));
+  // Those with only experts have no dense feed-forward, and DeepSeek's heads are those of its
+  // cache.
+  const std::pair<std::string_view, std::vector<int>> others[] = {
+      {"mixtral", {32000, 4096, 0, 32, 32, 8, 128, 131072}},
+      {"qwen2_moe", {151936, 2048, 0, 24, 16, 16, 128, 32768}},
+      {"qwen3_moe", {151936, 2048, 0, 24, 32, 4, 64, 32768}},
+      {"deepseek_v3", {129280, 7168, 18432, 61, 128, 1, 576, 4096}},
+      {"gemma2", {256000, 2304, 9216, 26, 8, 4, 256, 8192}},
+      {"gemma3", {262208, 2304, 9216, 26, 8, 4, 256, 131072}},
+      {"phi3", {32064, 3072, 8192, 32, 32, 32, 96, 4096}},
+      {"gpt_neox", {50432, 6144, 24576, 44, 64, 64, 96, 2048}},
+      {"opt", {50272, 768, 3072, 12, 12, 12, 64, 2048}},
+  };
+  for (const auto& [type, sizes] : others) EXPECT_EQ(Sizes(Read(type).value()), sizes) << type;
   EXPECT_EQ(Read("mistral", R"("num_key_value_heads": null)").value().num_kv_heads, 32);
   EXPECT_EQ(Read("gpt2", R"("n_embd": 96, "hidden_size": 48)").value().hidden_size, 48);
 }
@@ -126,6 +141,22 @@ TEST(ModelSpecTest, RefusesByName) {
        "no window is in use"},
       {R"("model_type": "gpt2", "n_head": 5)", "n_head (5) must divide"},
       {R"("model_type": "gpt2", "add_cross_attention": true)", "add_cross_attention true is not"},
+      {R"("model_type": "mixtral", "num_experts_per_tok": 9)", "per_tok must be from 1 to 8"},
+      {R"("model_type": "qwen3_moe", "num_experts": 513)", "num_experts must be from 1 to 512"},
+      {R"("model_type": "deepseek_v2")", "num_experts_per_tok is missing"},
+      {R"("model_type": "deepseek_v2", "num_experts_per_tok": 6, "norm_topk_prob": true)",
+       "norm_topk_prob true is not"},
+      {R"("model_type": "deepseek_v3", "scoring_func": "softmax")", R"("softmax" is not)"},
+      {R"("model_type": "deepseek_v3", "attention_bias": true)", "attention_bias true is not"},
+      {R"("model_type": "deepseek_v3", "n_group": 3)", "n_group (3) cannot divide"},
+      {R"("model_type": "deepseek_v3", "n_routed_experts": 16, "topk_group": 3)", "leaves fewer"},
+      {R"("model_type": "gemma3_text", "use_bidirectional_attention": true)", "must be causal"},
+      {R"("model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5})", "must hold full_"},
+      {R"("model_type": "phi3", "rope_scaling": {"type": "linear"})", R"("linear" is not)"},
+      {R"("model_type": "phi3", "rope_scaling": {"type": "su"})", "long_factor must hold"},
+      {R"("model_type": "gpt_neox", "rotary_pct": 0.1)", "rotary_pct must leave an even part"},
+      {R"("model_type": "opt", "do_layer_norm_before": false)", "norm_before false is not"},
+      {R"("model_type": "opt", "word_embed_proj_dim": 512)", "word_embed_proj_dim 512 is not"},
   };
   for (const auto& [fields, error] : cases) {
     EXPECT_THAT(Read("llama", fields).status().message(),
@@ -189,6 +220,20 @@ TEST(RopeTest, YarnsAttnFactorMultipliesTheMagnitudeUnlessThatIsGiven) {
   // DeepSeek-R1-0528-Qwen3-8B's, which is 1 / (1 + 0.1 ln 4).
   EXPECT_FLOAT_EQ(magnitude(R"("attn_factor": 0.8782488562869419)"), 1);
   EXPECT_FLOAT_EQ(magnitude(R"("attn_factor": 0.5, "attention_factor": 1.25)"), 1.25);
+}
+
+TEST(RopeTest, LongRopeTakesItsLongFactorsOnlyForALongerContext) {
+  const ModelSpec whole = Read("phi3", R"("head_dim": 2, "max_position_embeddings": 131072,
+      "rope_scaling": {"type": "longrope", "short_factor": [2], "long_factor": [8]})")
+                              .value();
+  const std::tuple<std::optional<int>, float, int> cases[] = {
+      {std::nullopt, 0.5, 4096}, {4096, 0.5, 4096}, {4097, 0.125, 131072}};
+  for (const auto& [max_model_len, frequency, context] : cases) {
+    ModelSpec spec = whole;
+    FitRopeToContext(max_model_len, spec);
+    EXPECT_THAT(spec.rope.inverse_frequencies, ElementsAre(frequency));
+    EXPECT_EQ(spec.max_context, context);
+  }
 }
 
 TEST(RopeTest, ARowIsCosinesThenSines) {

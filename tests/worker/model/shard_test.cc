@@ -102,6 +102,27 @@ TEST(ShardTest, TheFeedForwardIsCutAsCoarselyAsBalanceAllows) {
   EXPECT_THAT(Counts(kToy, 4, &Shard::feed_forward), Each(48));
 }
 
+TEST(ShardTest, EachExpertIsOnOneDeviceOrOneCpu) {
+  ModelSpec spec = Model(16, 1, 0, 512);
+  spec.mixture.rule.num_experts = 10;
+  for (int size = 1; size <= 10; ++size) {
+    for (int num_on_host = 0; num_on_host <= 10; ++num_on_host) {
+      int next = 0;
+      int found_on_host = 0;
+      for (const Shard& whole : Plan(spec, size)) {
+        const Shard shard = WithHostExperts(whole, num_on_host);
+        EXPECT_EQ(shard.experts.first, next);
+        EXPECT_EQ(shard.host_experts.first, shard.experts.end());
+        next = shard.host_experts.end();
+        found_on_host += shard.host_experts.count;
+      }
+      EXPECT_EQ(next, 10);
+      EXPECT_EQ(found_on_host, num_on_host);
+    }
+  }
+  EXPECT_THAT(PlanShard(spec, 0, 11).status().message(), HasSubstr("only 10 experts"));
+}
+
 TEST(ShardTest, RefusesASizeAndNamesThoseThatWork) {
   const auto refusal = [](const ModelSpec& spec, int size) {
     return std::string(PlanShard(spec, 0, size).status().message());
