@@ -1,8 +1,8 @@
 // The grouped product of routes and their experts, for plain weights and every format of tile.
 //
 // A block takes one bunch and one band of its expert. All its threads copy 128 columns of both at a
-// time into a ring in shared memory. Each warp multiplies half of one tile, as the `a` of a product
-// whose `b` is the bunch, so every sum has the same order in any bunch.
+// time into a ring in shared memory. Each warp multiplies one tile, as the `a` of a product whose
+// `b` is the bunch, so every sum has the same order in any bunch.
 //
 // The first product lets the second start only once the routes are known. The second's weights then
 // stream in while the first still runs, and for one token that is all of them.
@@ -16,25 +16,32 @@
 namespace baton::cuda {
 namespace {
 
-constexpr int kThreads = 2 * kBandTiles * kWarpSize;
+constexpr int kThreads = kBandTiles * kWarpSize;
 constexpr int kChunkBytes = 16;
 constexpr int kRowChunks = kTileCols * 2 / kChunkBytes;
-constexpr int kRowsPerCopy = kThreads / kRowChunks;
-static_assert(kRowsPerCopy == kTileRows);
+// The block's threads copy a chunk each, which is 8 rows of 16-bit values.
+constexpr int kPassBytes = kThreads * kChunkBytes;
+static_assert(kThreads == 8 * kRowChunks);
 
-// Where a chunk of a row of 16-bit values lies. No two of eight rows have it in the same banks.
+// A stage has a step's inputs, and then its band.
+constexpr int StageBytes(int bunch_routes, TileShape shape) {
+  return bunch_routes / 8 * kPassBytes + RoundUp(kBandTiles * shape.bytes(), 128);
+}
+
+// A few routes make few blocks, so each needs more in flight.
+constexpr int NumStages(bool is_small, TileFormat format) {
+  if (!is_small) return TraitsOf(format).bits() > 6 ? 3 : 4;
+  return TraitsOf(format).bits() > 8 ? 4 : 7;
+}
+
+// Where a chunk of one of 8 rows lies in a pass. No two rows have it in the same banks.
 __device__ int Swizzle(int row, int chunk) {
-  return (row * kRowChunks + (chunk ^ row % 8)) * kChunkBytes;
+  return (row * kRowChunks + (chunk ^ row)) * kChunkBytes;
 }
+__device__ int CopiedRow() { return threadIdx.x / kRowChunks; }
+__device__ int CopiedChunk() { return threadIdx.x % kRowChunks; }
 
-// Waits until the oldest of the `num_stages` - 1 groups in flight has finished.
-template <int kStages = 2>
-__device__ void WaitForStage(int num_stages) {
-  if (num_stages == kStages) return WaitForCopies<kStages - 2>();
-  if constexpr (kStages < kMaxExpertStages) WaitForStage<kStages + 1>(num_stages);
-}
-
-// These read past L1, since they may come before the wait for earlier kernels.
+// It reads past L1, since it may come before the wait for earlier kernels.
 __device__ Bunch FindBunch(const Grouping& grouping, int index) {
   if (grouping.bunches != nullptr) {
     const int2 words = __ldcg(reinterpret_cast<const int2*>(grouping.bunches) + index);
@@ -45,230 +52,264 @@ __device__ Bunch FindBunch(const Grouping& grouping, int index) {
   return {index, static_cast<int16_t>(expert), static_cast<int16_t>(is_held)};
 }
 
-__device__ int RouteAt(const Grouping& grouping, int place) {
-  return grouping.bunches == nullptr ? place : __ldcg(grouping.order + place);
-}
-
-// One thread's share of the copies of a band, which is counted over all the experts. They have no
-// policy for L2: given one and a partly uniform address, ptxas 13.0 emits an illegal instruction.
-class BandCopier {
+// The two classes below are one thread's view of a band, which is counted over all the experts.
+// Their copies have no policy for L2: with one, ptxas 13.0 emitted an illegal instruction.
+template <typename T, TileFormat kTileFormat>
+class TileBand {
  public:
-  __device__ BandCopier(const ExpertGemmArgs& args, int band)
-      : is_plain_(args.row_scales == nullptr), cols_(args.in_cols) {
-    if (!is_plain_) {
-      stride_ = kBandTiles * args.shape.bytes();
-      first_ = args.weight + int64_t{band} * CeilDiv(cols_, kTileCols) * stride_;
-      return;
+  static constexpr TileFormat kFormat = kTileFormat;
+
+  __device__ TileBand(const ExpertGemmArgs& args, int band)
+      : shape_{kFormat, args.shape.group_shift},
+        step_bytes_(kBandTiles * shape_.bytes()),
+        first_(args.weight + int64_t{band} * CeilDiv(args.in_cols, kTileCols) * step_bytes_ +
+               threadIdx.x * kChunkBytes) {}
+
+  __device__ void StartCopy(uint32_t shared, int step) const {
+    constexpr int kCodeBytes = kBandTiles * TraitsOf(kFormat).code_bytes();
+    const int own = threadIdx.x * kChunkBytes;
+    const char* from = first_ + step * step_bytes_;
+#pragma unroll
+    for (int i = 0; i < kCodeBytes + kBandTiles * kMaxScaleBytes; i += kPassBytes) {
+      if (i + kPassBytes <= kCodeBytes || i + own < step_bytes_) {
+        CopyAsync(shared + own + i, from + i, true);
+      }
     }
-    // A plain gated weight is interleaved on its way in, as tiles are at load.
+  }
+
+  __device__ void Load(const char* shared, int half, uint4 (&weights)[kHalfSteps]) const {
+    const HalfTile<T, kFormat> codes(shared + WarpIndex() * (step_bytes_ / kBandTiles), shape_,
+                                     half);
+#pragma unroll
+    for (int i = 0; i < kHalfSteps; ++i) weights[i] = codes.Decode(i);
+  }
+
+ private:
+  TileShape shape_;
+  int step_bytes_;
+  const char* first_;
+};
+
+// A row-major weight. If gated, it is interleaved on its way in, as tiles are at load.
+template <typename T>
+class PlainBand {
+ public:
+  static constexpr TileFormat kFormat = TileFormat::kPlain;
+
+  __device__ PlainBand(const ExpertGemmArgs& args, int band) : cols_(args.in_cols) {
     const bool is_gated = args.activation != Activation::kNone;
     const int tile_rows = is_gated ? kTileRows / 2 : kTileRows;
-    const int row = threadIdx.x / kRowChunks;
-    const int weight_row = band * kBandTiles * tile_rows + row % tile_rows +
-                           row / tile_rows * args.grouping.held.count * args.out_cols;
-    first_ = args.weight + int64_t{weight_row} * cols_ * 2;
-    stride_ = tile_rows * cols_ * 2;
+    const int lower_rows = is_gated ? args.grouping.held.count * args.out_cols : kTileRows / 2;
+    first_ = reinterpret_cast<const T*>(args.weight) +
+             int64_t{band * kBandTiles * tile_rows + CopiedRow()} * cols_;
+    lower_ = int64_t{lower_rows} * cols_;
+    tile_stride_ = tile_rows * cols_;
   }
 
-  __device__ void Start(uint32_t shared, int step) const {
-    if (is_plain_) {
-      const int chunk = threadIdx.x % kRowChunks;
-      // Columns past the end meet inputs of zero, so any finite weights will do.
-      const int col = min(step * kTileCols + chunk * kVectorSize, cols_ - kVectorSize);
+  __device__ void StartCopy(uint32_t shared, int step) const {
+    // Columns past the end meet inputs of zero, so any finite weights will do.
+    const T* from =
+        first_ + min(step * kTileCols + CopiedChunk() * kVectorSize, cols_ - kVectorSize);
 #pragma unroll
-      for (int tile = 0; tile < kBandTiles; ++tile) {
-        CopyAsync(shared + Swizzle(tile * kTileRows + threadIdx.x / kRowChunks, chunk),
-                  first_ + tile * stride_ + col * 2, true);
-      }
-      return;
-    }
-#pragma unroll 1
-    for (int i = threadIdx.x * kChunkBytes; i < stride_; i += kThreads * kChunkBytes) {
-      CopyAsync(shared + i, first_ + step * stride_ + i, true);
+    for (int pass = 0; pass < 2 * kBandTiles; ++pass) {
+      CopyAsync(shared + Swizzle(CopiedRow(), CopiedChunk()) + pass * kPassBytes,
+                from + pass / 2 * tile_stride_ + pass % 2 * lower_, true);
     }
   }
 
- private:
-  bool is_plain_;
-  int cols_;
-  const char* first_;
-  int stride_;  // In bytes: from tile to tile of a plain band, or else from step to step.
-};
-
-// The same for a bunch's inputs. kTiles is the most groups of 8 routes that it has.
-template <typename T, int kTiles>
-class InputCopier {
- public:
-  __device__ InputCopier(const ExpertGemmArgs& args, Bunch bunch)
-      : in_(static_cast<const T*>(args.in)), cols_(args.in_cols) {
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const int place = i * kRowsPerCopy + threadIdx.x / kRowChunks;
-      rows_[i] = place < bunch.count
-                     ? RouteAt(args.grouping, bunch.first + place) / args.routes_per_input
-                     : -1;
-    }
-  }
-
-  __device__ void Start(uint32_t shared, int step) const {
-    const int chunk = threadIdx.x % kRowChunks;
-    const int col = step * kTileCols + chunk * kVectorSize;
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      if (rows_[i] < 0) break;
-      CopyAsync(shared + Swizzle(i * kRowsPerCopy + threadIdx.x / kRowChunks, chunk),
-                in_ + int64_t{rows_[i]} * cols_ + min(col, cols_ - kVectorSize), col < cols_);
-    }
-  }
-
- private:
-  static constexpr int kCopies = CeilDiv(8 * kTiles, kRowsPerCopy);
-
-  const T* in_;
-  int cols_;
-  int rows_[kCopies];
-};
-
-// Adds this warp's part of a stage to its sums.
-template <typename T, int kTiles>
-__device__ void MultiplyStage(const ExpertGemmArgs& args, const char* stage, int input_bytes,
-                              int num_routes, float (&sums)[kTiles][4]) {
-  const int tile = WarpIndex() % kBandTiles;
-  const int half = WarpIndex() / kBandTiles;
-  const int first_chunk = half * kRowChunks / 2;
-  uint4 weights[kHalfSteps];
-  if (args.row_scales == nullptr) {
+  __device__ void Load(const char* shared, int half, uint4 (&weights)[kHalfSteps]) const {
+    const uint32_t pass =
+        SharedAddress(shared) + (2 * WarpIndex() + LaneIndex() / 8 % 2) * kPassBytes;
 #pragma unroll
     for (int i = 0; i < kHalfSteps; ++i) {
       weights[i] = LoadMatrices(
-          SharedAddress(stage) + input_bytes +
-          Swizzle(tile * kTileRows + LaneIndex() % 16, first_chunk + 2 * i + LaneIndex() / 16));
+          pass + Swizzle(LaneIndex() % 8, 2 * (half * kHalfSteps + i) + LaneIndex() / 16));
     }
-  } else {
-    WithFormat(args.shape.format, [&]<typename Format>(Format) {
-      const TileShape shape = {Format::value, args.shape.group_shift};
-      const HalfTile<T, Format::value> codes(stage + input_bytes + tile * shape.bytes(), shape,
-                                             half);
-#pragma unroll
-      for (int i = 0; i < kHalfSteps; ++i) weights[i] = codes.Decode(i);
-    });
   }
+
+ private:
+  int cols_;
+  const T* first_;
+  int64_t lower_;  // Elements from a tile's upper rows to its lower ones.
+  int tile_stride_;
+};
+
+// One thread's view of a bunch, which has at most kTiles groups of 8 routes.
+template <typename T, int kTiles>
+class Inputs {
+ public:
+  // `rows` has the row of `in` for each of the routes.
+  __device__ Inputs(const ExpertGemmArgs& args, const int* rows, int num_routes)
+      : in_(static_cast<const uint4*>(args.in)),
+        row_chunks_(args.in_cols / kVectorSize),
+        num_routes_(num_routes) {
 #pragma unroll
-  for (int n = 0; n < kTiles; ++n) {
-    if (8 * n >= num_routes) break;
+    for (int n = 0; n < kTiles; ++n) {
+      starts_[n] = rows[min(8 * n + CopiedRow(), num_routes - 1)] * row_chunks_;
+    }
+  }
+
+  __device__ void StartCopy(uint32_t shared, int step) const {
+    const int chunk = step * kRowChunks + CopiedChunk();
+    const uint4* from = in_ + min(chunk, row_chunks_ - 1);
 #pragma unroll
-    for (int i = 0; i < kHalfSteps; i += 2) {
-      const uint4 b =
-          LoadMatrices(SharedAddress(stage) +
-                       Swizzle(8 * n + LaneIndex() % 8, first_chunk + 2 * i + LaneIndex() / 8));
-      Mma<T>(sums[n], weights[i], b.x, b.y);
-      Mma<T>(sums[n], weights[i + 1], b.z, b.w);
+    for (int n = 0; n < kTiles; ++n) {
+      if (8 * n + CopiedRow() >= num_routes_) break;
+      CopyAsync(shared + Swizzle(CopiedRow(), CopiedChunk()) + n * kPassBytes, from + starts_[n],
+                chunk < row_chunks_);
+    }
+  }
+
+  // Stale rows after the last route reach only sums that are never stored.
+  __device__ void Multiply(uint32_t shared, int half, const uint4 (&weights)[kHalfSteps],
+                           float (&sums)[kTiles][4]) const {
+#pragma unroll
+    for (int n = 0; n < kTiles; ++n) {
+      if (n > 0 && 8 * n >= num_routes_) break;
+#pragma unroll
+      for (int i = 0; i < kHalfSteps; i += 2) {
+        const int chunk = 2 * (half * kHalfSteps + i) + LaneIndex() / 8;
+        const uint4 b = LoadMatrices(shared + Swizzle(LaneIndex() % 8, chunk) + n * kPassBytes);
+        Mma<T>(sums[n], weights[i], b.x, b.y);
+        Mma<T>(sums[n], weights[i + 1], b.z, b.w);
+      }
+    }
+  }
+
+ private:
+  const uint4* in_;
+  int row_chunks_;
+  int num_routes_;
+  int starts_[kTiles];  // In chunks.
+};
+
+struct Ring {
+  int input_bytes;
+  int stage_bytes;
+};
+
+template <typename T, int kTiles, typename Band>
+__device__ void RunSteps(const ExpertGemmArgs& args, const Ring& ring, const Band& band,
+                         const Inputs<T, kTiles>& inputs, char* shared, float (&sums)[kTiles][4]) {
+  constexpr int kAhead = NumStages(kTiles == 1, Band::kFormat) - 1;
+  const int num_steps = CeilDiv(args.in_cols, kTileCols);
+  const uint32_t first = SharedAddress(shared);
+  const bool starts_early = args.activation == Activation::kNone;
+#pragma unroll 1
+  for (int step = 0; starts_early && step < min(kAhead, num_steps); ++step) {
+    band.StartCopy(first + step * ring.stage_bytes + ring.input_bytes, step);
+  }
+  WaitForEarlierKernels();
+
+  // Until step 0, it only copies. `spare` and `stage` are offsets into the ring.
+#pragma unroll 1
+  for (int step = -kAhead, spare = 0; step < num_steps; ++step) {
+    if (step >= 0) {
+      WaitForCopies<kAhead - 1>();
+      __syncthreads();  // This stage is in, and every warp has left the last one.
+    }
+    if (step + kAhead < num_steps) {
+      if (step >= 0 || !starts_early)
+        band.StartCopy(first + spare + ring.input_bytes, step + kAhead);
+      inputs.StartCopy(first + spare, step + kAhead);
+    }
+    CommitCopies();
+    spare = spare == kAhead * ring.stage_bytes ? 0 : spare + ring.stage_bytes;
+    if (step < 0) continue;
+    __syncwarp();
+    const int stage = spare;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint4 weights[kHalfSteps];
+      band.Load(shared + stage + ring.input_bytes, half, weights);
+      inputs.Multiply(first + stage, half, weights, sums);
     }
   }
 }
 
-// `shares` is [half of the columns][route][row], and its halves are `half_size` floats apart.
+// The warp holds 8 outputs of 8 routes as Mma's sums do. This gives each four lanes one route's.
 template <typename T>
-__device__ void StoreOutputs(const ExpertGemmArgs& args, Bunch bunch, const float* shares,
-                             int half_size) {
+__device__ uint32_t Transpose(float first, float second) {
+  uint32_t pair = PackPair<T>(first, second);
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+template <typename T, int kTiles>
+__device__ void StoreOutputs(const ExpertGemmArgs& args, const int* routes, int num_routes,
+                             float2 row_scales, const float (&sums)[kTiles][4]) {
   const bool is_gated = args.activation != Activation::kNone;
-  const int vectors = (is_gated ? kBandRows / 2 : kBandRows) / kVectorSize;
-  for (int index = threadIdx.x; index < bunch.count * vectors; index += kThreads) {
-    const int place = index / vectors;
-    const int vector = index % vectors;
-    const float* first =
-        shares + place * kExpertSumsStride + vector * (is_gated ? kTileRows : kVectorSize);
-    Floats y = LoadVector(first) + LoadVector(first + half_size);
-    if (is_gated) {
+  const int tile = blockIdx.x * kBandTiles + WarpIndex();
+  const int col = tile * (is_gated ? kTileRows / 2 : kTileRows) + LaneIndex() % 4 * 2;
 #pragma unroll
-      for (float& value : y.values) value = Activate(args.activation, value);
-      y = y * (LoadVector(first + 8) + LoadVector(first + 8 + half_size));
+  for (int n = 0; n < kTiles; ++n) {
+    if (8 * n >= num_routes) break;
+    float2 upper = {sums[n][0] * row_scales.x, sums[n][1] * row_scales.x};
+    const float2 lower = {sums[n][2] * row_scales.y, sums[n][3] * row_scales.y};
+    if (is_gated) {
+      upper = {Activate(args.activation, upper.x) * lower.x,
+               Activate(args.activation, upper.y) * lower.y};
     }
-    const int64_t route = RouteAt(args.grouping, bunch.first + place);
-    StoreVector(static_cast<T*>(args.out) + route * args.out_cols +
-                    (blockIdx.x * vectors + vector) * kVectorSize,
-                y);
+    __syncwarp();
+    const uint32_t pairs[] = {Transpose<T>(upper.x, upper.y), Transpose<T>(lower.x, lower.y)};
+    const int place = 8 * n + LaneIndex() / 4;
+    if (place < num_routes) {
+      T* out = static_cast<T*>(args.out) + int64_t{routes[place]} * args.out_cols + col;
+      *reinterpret_cast<uint32_t*>(out) = pairs[0];
+      if (!is_gated) *reinterpret_cast<uint32_t*>(out + 8) = pairs[1];
+    }
   }
 }
 
 // Grid: (an expert's bands, bunches).
 template <typename T, int kTiles>
-__global__ void __launch_bounds__(kThreads, kTiles == 1 ? 4 : 3)
-    ExpertGemmKernel(const __grid_constant__ ExpertGemmArgs args, const ExpertRing ring) {
+__global__ void __launch_bounds__(kThreads, 4)
+    ExpertGemmKernel(const __grid_constant__ ExpertGemmArgs args, const Ring ring) {
   extern __shared__ __align__(128) char shared[];
-  const bool is_first_product = args.activation != Activation::kNone;
-  if (is_first_product) WaitForEarlierKernels();
+  __shared__ int routes[8 * kTiles];
+  __shared__ int rows[8 * kTiles];
+  if (args.activation != Activation::kNone) WaitForEarlierKernels();
   LetNextKernelStart();
   const Bunch bunch = FindBunch(args.grouping, blockIdx.y);
   if (bunch.count == 0) return WaitForEarlierKernels();
 
+  if (static_cast<int>(threadIdx.x) < bunch.count) {
+    const int place = bunch.first + threadIdx.x;
+    const int route = args.grouping.order == nullptr ? place : __ldcg(args.grouping.order + place);
+    routes[threadIdx.x] = route;
+    rows[threadIdx.x] = route / args.routes_per_input;
+  }
+  __syncthreads();
+  const Inputs<T, kTiles> inputs(args, rows, bunch.count);
   const int band = bunch.expert * gridDim.x + blockIdx.x;
-  const BandCopier weights(args, band);
-  const auto stage_at = [&](int stage) { return SharedAddress(shared) + stage * ring.stage_bytes; };
-  const int num_steps = CeilDiv(args.in_cols, kTileCols);
-  const int num_ahead = ring.num_stages - 1;
-  for (int step = 0; !is_first_product && step < num_ahead; ++step) {
-    weights.Start(stage_at(step) + ring.input_bytes, step);
-  }
-  const InputCopier<T, kTiles> inputs(args, bunch);
-  const int row = WarpIndex() % kBandTiles * kTileRows + LaneIndex() / 4;
-  float row_scales[2] = {1, 1};
-  if (args.row_scales != nullptr) {
-    row_scales[0] = args.row_scales[band * kBandRows + row];
-    row_scales[1] = args.row_scales[band * kBandRows + row + 8];
-  }
-  WaitForEarlierKernels();
-#pragma unroll 1
-  for (int step = 0; step < num_ahead; ++step) {
-    if (is_first_product) weights.Start(stage_at(step) + ring.input_bytes, step);
-    inputs.Start(stage_at(step), step);
-    CommitCopies();
-  }
-
+  float2 row_scales = {1, 1};
   float sums[kTiles][4] = {};
-#pragma unroll 1
-  for (int step = 0, stage = 0, spare = num_ahead; step < num_steps; ++step) {
-    WaitForStage(ring.num_stages);
-    __syncthreads();  // This stage is in, and every warp has left the last one.
-    if (step + num_ahead < num_steps) {
-      weights.Start(stage_at(spare) + ring.input_bytes, step + num_ahead);
-      inputs.Start(stage_at(spare), step + num_ahead);
-    }
-    CommitCopies();
-    __syncwarp();
-    MultiplyStage<T>(args, shared + stage * ring.stage_bytes, ring.input_bytes, bunch.count, sums);
-    spare = stage;
-    if (++stage == ring.num_stages) stage = 0;
+  if (args.row_scales == nullptr) {
+    RunSteps(args, ring, PlainBand<T>(args, band), inputs, shared, sums);
+  } else {
+    const float* own =
+        args.row_scales + band * kBandRows + WarpIndex() * kTileRows + LaneIndex() / 4;
+    row_scales = {own[0], own[8]};
+    WithFormat(args.shape.format, [&]<typename Format>(Format) {
+      RunSteps(args, ring, TileBand<T, Format::value>(args, band), inputs, shared, sums);
+    });
   }
-
-  __syncthreads();
-  auto* shares = reinterpret_cast<float*>(shared);
-  const int half_size = RoundUp<int>(bunch.count, 8) * kExpertSumsStride;
-  float* own =
-      shares + WarpIndex() / kBandTiles * half_size + LaneIndex() % 4 * 2 * kExpertSumsStride + row;
-#pragma unroll
-  for (int i = 0; i < 4 * kTiles; ++i) {
-    if (i / 4 * 8 >= bunch.count) break;
-    const int lower = i / 2 % 2;
-    own[(i / 4 * 8 + i % 2) * kExpertSumsStride + 8 * lower] =
-        sums[i / 4][i % 4] * row_scales[lower];
-  }
-  __syncthreads();
-  StoreOutputs<T>(args, bunch, shares, half_size);
+  StoreOutputs<T>(args, routes, bunch.count, row_scales, sums);
 }
 
 }  // namespace
 
 void LaunchExpertGemm(const Stream& stream, DType dtype, const ExpertGemmArgs& args,
                       const ExpertPlan& plan) {
-  const ExpertRing ring = PlanExpertRing(plan.bunch_routes, args.shape, args.in_cols);
+  const bool is_small = plan.bunch_routes == kMinBunchRoutes;
+  const Ring ring = {plan.bunch_routes / 8 * kPassBytes, StageBytes(plan.bunch_routes, args.shape)};
+  const int num_stages =
+      std::min(NumStages(is_small, args.shape.format), CeilDiv(args.in_cols, kTileCols));
   const int rows = args.activation == Activation::kNone ? args.out_cols : 2 * args.out_cols;
-  const LaunchShape shape = {dim3(rows / kBandRows, plan.max_bunches), kThreads, ring.shared_bytes,
-                             kLargestCarveout};
+  const LaunchShape shape = {dim3(rows / kBandRows, plan.max_bunches), kThreads,
+                             num_stages * ring.stage_bytes, kLargestCarveout};
   WithElementType(dtype, [&]<typename T>(T) {
-    Launch(stream,
-           plan.bunch_routes == kMinBunchRoutes ? ExpertGemmKernel<T, 1>
-                                                : ExpertGemmKernel<T, kMaxBunchRoutes / 8>,
+    Launch(stream, is_small ? ExpertGemmKernel<T, 1> : ExpertGemmKernel<T, kMaxBunchRoutes / 8>,
            shape, args, ring);
   });
 }

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/cuda/quantized/tile.h"
 #include "kernels/tensor.h"
 
 namespace baton::cuda {
@@ -31,29 +30,6 @@ constexpr ExpertPlan PlanExperts(int num_tokens, int top_k, int num_experts, int
       std::clamp<int>(std::bit_ceil<unsigned>(wanted), kMinBunchRoutes, kMaxBunchRoutes);
   return {num_routes, true, bunch_routes,
           std::min(num_routes, num_held + num_routes / bunch_routes)};
-}
-
-inline constexpr int kMaxExpertStages = 8;
-// Floats from one route's sums to the next. The padding spreads a warp's stores over all banks.
-inline constexpr int kExpertSumsStride = kBandRows + 4;
-
-// A block's shared memory: a ring whose stages are 128 columns of its inputs and then of its band.
-struct ExpertRing {
-  int input_bytes = 0;
-  int stage_bytes = 0;
-  int num_stages = 0;
-  int shared_bytes = 0;
-};
-
-constexpr ExpertRing PlanExpertRing(int bunch_routes, TileShape shape, int cols) {
-  // Three blocks share a Hopper SM.
-  constexpr int kRoom = 74 << 10;
-  const int input_bytes = bunch_routes * kTileCols * 2;
-  const int stage_bytes = input_bytes + RoundUp(kBandTiles * shape.bytes(), 128);
-  const int num_stages =
-      std::min({kRoom / stage_bytes, CeilDiv(cols, kTileCols) + 1, kMaxExpertStages});
-  const int sums_bytes = 2 * bunch_routes * kExpertSumsStride * static_cast<int>(sizeof(float));
-  return {input_bytes, stage_bytes, num_stages, std::max(num_stages * stage_bytes, sums_bytes)};
 }
 
 }  // namespace baton::cuda
