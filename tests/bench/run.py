@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from tests.bench import chart, cluster, features, router, speculation
-from tests.bench.shapes import CPU_SHAPE, GPU_SHAPE
+from tests.bench.shapes import CPU_SHAPE, EXPERTS_SHAPE, GPU_SHAPE
 from tests.support.server import CHAT_MODEL, REPOSITORY, Server, baton_binary, find_model, serve
 from tests.support.streams import EVERY_SAMPLER, random_tokens, running
 
@@ -44,8 +44,12 @@ def baseline(*arguments: object) -> str:
     return output_of(sys.executable, "-m", "tests.bench.baselines", *arguments)
 
 
-def kernel_bench(*arguments: object) -> str:
-    return output_of(REPOSITORY / "build/test-bin/kernel_bench", GPU_SHAPE, *arguments)
+def run_tool(name: str, *arguments: object) -> None:
+    print(output_of(REPOSITORY / "build/test-bin" / name, *arguments), end="")
+
+
+def kernel_bench(*arguments: object) -> None:
+    run_tool("kernel_bench", GPU_SHAPE, *arguments)
 
 
 def checkpoint(shape: Path, cache: Path) -> Path:
@@ -125,9 +129,9 @@ def measure_single(server: Server, name: str, **sampling: float) -> None:
     print(f"single, {name}: {single['decode_tokens_per_second']:.1f} tok/s")
 
 
-def measure_prefill(server: Server, name: str) -> None:
-    prefill = bench(server, input_len=8192, output_len=1, num_prompts=7, **ALONE)
-    print(f"prefill, {name}: {prefill['time_to_first_token_ms']['p50']:.1f} ms")
+def measure_prefill(server: Server, name: str, input_len: int = 8192) -> None:
+    prefill = bench(server, input_len=input_len, output_len=1, num_prompts=7, **ALONE)
+    print(f"prefill of {input_len}, {name}: {prefill['time_to_first_token_ms']['p50']:.1f} ms")
 
 
 def measure_load(server: Server, name: str) -> None:
@@ -183,7 +187,7 @@ def run_quantized() -> None:
             check_finite(server)
             measure_single(server, name)
             measure_prefill(server, name)
-    print(kernel_bench("--quantization", "w4a16", "--rows", "1,16,64,256", "gemms"), end="")
+    kernel_bench("--quantization", "w4a16", "--rows", "1,16,64,256", "gemms")
 
 
 def run_fp8() -> None:
@@ -214,6 +218,32 @@ def run_curves(path: Path) -> None:
     chart.draw(curves, "8B, 256 tokens in and 256 out, by number of streams", path)
 
 
+def run_experts() -> None:
+    for name, flags in {"Q4_K_M": ("--quantization", "q4_k_m"), "bfloat16": ()}.items():
+        with serve(EXPERTS_SHAPE, *GPU_FLAGS, "--load-format", "dummy", *flags) as server:
+            check_finite(server)
+            measure_single(server, f"30B-A3B in {name}")
+            measure_prefill(server, f"30B-A3B in {name}", input_len=2048)
+    run_tool("mixture_bench", "gpu", "plain", "fp8", "q4_k")
+    run_tool("latent_bench")
+
+
+def run_cpu_experts() -> None:
+    small_gpu = ("--gpu-memory-utilization", 6e9 / 2**20 / query_gpu("memory.total"))
+    flags = ("--load-format", "dummy", "--quantization", "q4_k_m", "--cpu-experts", "all")
+    limits = ("--max-model-len", 8192, "--max-num-seqs", 16, "--max-num-batched-tokens", 2048)
+    with (
+        readings(private_bytes, 0.5) as host,
+        readings(lambda: query_gpu("memory.used"), 2) as gpu,
+        serve(EXPERTS_SHAPE, "--device", "cuda", *small_gpu, *flags, *limits) as server,
+    ):
+        check_finite(server)
+        measure_single(server, "30B-A3B with its experts on the CPU")
+        measure_prefill(server, "30B-A3B with its experts on the CPU", input_len=2048)
+        print(server.log(), end="", file=sys.stderr)
+    print(f"  peak memory: GPU {max(gpu) * 2**20 / 1e9:.2f} GB, host {max(host) / 1e9:.2f} GB")
+
+
 def run_samplers() -> None:
     """A batch of 64, of which one request has the samplers named."""
     every = EVERY_SAMPLER | {"skew": 0.1}
@@ -232,10 +262,9 @@ def run_samplers() -> None:
 
 
 def run_placement() -> None:
-    tool = REPOSITORY / "build/test-bin/placement_bench"
-    print(output_of(tool, "latency"), end="")
+    run_tool("placement_bench", "latency")
     if data := os.environ.get("BATON_TEST_DATA"):
-        print(output_of(tool, "trace", Path(data, "mooncake-conversation.jsonl")), end="")
+        run_tool("placement_bench", "trace", Path(data, "mooncake-conversation.jsonl"))
     else:
         print("the trace is not replayed, since BATON_TEST_DATA is unset")
 
@@ -261,6 +290,8 @@ def main() -> None:
         "quantized",
         "fp8",
         "curves",
+        "experts",
+        "cpu-experts",
         "samplers",
         "features",
         "deterministic",
@@ -287,8 +318,8 @@ def main() -> None:
         parser.error(f"there is no section called {', '.join(unknown)}")
 
     if "kernels" in sections:
-        print(kernel_bench("attention", "linear", "sample", "decode", "prefill"), end="")
-        print(kernel_bench("--tensor-parallel-size", 2, "--rows", "1,32,256", "decode"), end="")
+        kernel_bench("attention", "linear", "sample", "decode", "prefill")
+        kernel_bench("--tensor-parallel-size", 2, "--rows", "1,32,256", "decode")
     if {"serve", "load"} & set(sections):
         run_gpu(arguments.checkpoints, sections)
     if "quantized" in sections:
@@ -297,10 +328,15 @@ def main() -> None:
         run_fp8()
     if "curves" in sections:
         run_curves(arguments.checkpoints / "latency-throughput.svg")
+    if "experts" in sections:
+        run_experts()
+    if "cpu-experts" in sections:
+        run_cpu_experts()
     if "samplers" in sections:
         run_samplers()
     if "features" in sections:
         features.run(GPU_SHAPE, find_model(CHAT_MODEL), *GPU_FLAGS)
+        run_tool("adapt_bench")
     if "deterministic" in sections:
         run_deterministic(arguments.checkpoints)
     if "placement" in sections:
