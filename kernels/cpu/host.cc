@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <fstream>
+#include <map>
 #include <memory>
 #include <numeric>
 #include <optional>
@@ -16,6 +17,7 @@
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
@@ -69,6 +71,28 @@ std::vector<fs::path> CgroupFolders(const fs::path& root, std::string_view contr
   return folders;
 }
 
+fs::path CpuFolder(const fs::path& root, int cpu) {
+  return root / absl::StrCat("sys/devices/system/cpu/cpu", cpu);
+}
+
+int CountCores(std::span<const int> cpus, const fs::path& root) {
+  std::set<int64_t> first_siblings;
+  for (const int cpu : cpus) {
+    first_siblings.insert(
+        ReadNumber(CpuFolder(root, cpu) / "topology/thread_siblings_list").value_or(cpu));
+  }
+  return static_cast<int>(first_siblings.size());
+}
+
+// A CPU's folder has a link that is named after its node.
+std::string NodeOf(int cpu, const fs::path& root) {
+  std::error_code ignored;
+  for (const fs::path& entry : fs::directory_iterator(CpuFolder(root, cpu), ignored)) {
+    if (entry.filename().string().starts_with("node")) return entry.filename();
+  }
+  return "";
+}
+
 // What the two versions call the same things.
 struct MemoryController {
   std::string_view name;
@@ -101,12 +125,7 @@ std::vector<int> AllowedCpus() {
 }
 
 int CountUsableCores(std::span<const int> cpus, const fs::path& root) {
-  std::set<int64_t> first_siblings;
-  for (const int cpu : cpus) {
-    const fs::path folder = root / absl::StrCat("sys/devices/system/cpu/cpu", cpu);
-    first_siblings.insert(ReadNumber(folder / "topology/thread_siblings_list").value_or(cpu));
-  }
-  int64_t cores = std::ssize(first_siblings);
+  int64_t cores = CountCores(cpus, root);
   const auto apply_quota = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {
     if (quota && period > 0) cores = std::min(cores, *quota / *period);
   };
@@ -117,6 +136,31 @@ int CountUsableCores(std::span<const int> cpus, const fs::path& root) {
     apply_quota(ReadNumber(folder / "cpu.cfs_quota_us"), ReadNumber(folder / "cpu.cfs_period_us"));
   }
   return std::max<int>(cores, 1);
+}
+
+std::vector<std::vector<int>> SpreadOverNodes(int num_threads, std::span<const int> cpus,
+                                              const fs::path& root) {
+  if (num_threads == 1) return {};
+  std::map<std::string, std::vector<int>> nodes;
+  for (const int cpu : cpus) nodes[NodeOf(cpu, root)].push_back(cpu);
+  if (nodes.size() < 2) return {};
+  const int num_cores = CountCores(cpus, root);
+  std::vector<std::vector<int>> places;
+  int cores_so_far = 0;
+  for (const auto& [name, own] : nodes) {
+    const int cores = CountCores(own, root);
+    if (cores >= num_threads) return {};
+    cores_so_far += cores;
+    places.resize(CeilDiv(num_threads * cores_so_far, num_cores), own);
+  }
+  return places;
+}
+
+void PinThread(std::span<const int> cpus) {
+  cpu_set_t mask;
+  CPU_ZERO(&mask);
+  for (const int cpu : cpus) CPU_SET(cpu, &mask);
+  sched_setaffinity(0, sizeof(mask), &mask);
 }
 
 MemoryInfo ReadHostMemory(const fs::path& root) {

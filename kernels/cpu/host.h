@@ -21,6 +21,14 @@ std::vector<int> AllowedCpus();
 // one core share its multipliers, and threads beyond the quota get the whole process throttled.
 int CountUsableCores(std::span<const int> cpus, const std::filesystem::path& root = "/");
 
+// For each of a pool's threads, the CPUs of the NUMA node that it should keep to. The nodes take
+// runs of threads in proportion to their cores. Empty if one node has a core for every thread.
+std::vector<std::vector<int>> SpreadOverNodes(int num_threads, std::span<const int> cpus,
+                                              const std::filesystem::path& root = "/");
+
+// Keeps the calling thread to `cpus`, if Linux lets it.
+void PinThread(std::span<const int> cpus);
+
 // File cache counts as free, since the kernel gives it up on demand.
 MemoryInfo ReadHostMemory(const std::filesystem::path& root = "/");
 

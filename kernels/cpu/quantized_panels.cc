@@ -294,23 +294,26 @@ absl::StatusOr<LoadedWeight> PackQuantizedWeight(const WeightSource& source, DTy
   ABSL_ASSIGN_OR_RETURN(Buffer memory, MapMemory(size_bytes));
 
   std::vector<UnpackedRows> unpacked(pool.num_threads());
+  std::vector<std::pair<const Section*, int>> panels;
   for (const Section& section : layout->sections) {
-    for (const PanelRun& run : section.runs) {
-      const PartRow first = FindRow(source, run.first_row);
-      pool.ParallelFor(section.num_panels(), [&](int panel, int thread) {
-        const int row = panel * kPanelRows;
-        const int count = std::min(kPanelRows, section.outputs - row);
-        uint8_t* to = static_cast<uint8_t*>(memory.get()) + run.start + panel * run.panel_bytes;
-        if (first.part->quantized != nullptr) {
-          PackQuantizedPanel(*first.part->quantized, {first.row + row, count}, run.format,
-                             unpacked[thread], to);
-        } else {
-          PackPlainPanel(source, {run.first_row + row, count}, PlainType(*first.part, random_dtype),
-                         run.format, to);
-        }
-      });
-    }
+    for (int panel = 0; panel < section.num_panels(); ++panel) panels.emplace_back(&section, panel);
   }
+  pool.ParallelFor(static_cast<int>(panels.size()), [&](int task, int thread) {
+    const auto [section, panel] = panels[task];
+    const int row = panel * kPanelRows;
+    const int count = std::min(kPanelRows, section->outputs - row);
+    for (const PanelRun& run : section->runs) {
+      const PartRow first = FindRow(source, run.first_row);
+      uint8_t* to = static_cast<uint8_t*>(memory.get()) + run.start + panel * run.panel_bytes;
+      if (first.part->quantized != nullptr) {
+        PackQuantizedPanel(*first.part->quantized, {first.row + row, count}, run.format,
+                           unpacked[thread], to);
+      } else {
+        PackPlainPanel(source, {run.first_row + row, count}, PlainType(*first.part, random_dtype),
+                       run.format, to);
+      }
+    }
+  });
   const Weight weight{
       .data = memory.get(), .rows = rows, .cols = source.cols, .layout = layout.get()};
   // The deleter keeps the layout alive.

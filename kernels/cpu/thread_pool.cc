@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "hwy/cache_control.h"
+#include "kernels/cpu/host.h"
 
 namespace baton::cpu {
 namespace {
@@ -35,8 +36,14 @@ int32_t AwaitChange(const std::atomic<int32_t>& value, int32_t old_value) {
 }  // namespace
 
 ThreadPool::ThreadPool(int num_threads) : shares_(num_threads) {
+  // Weights are first touched in the order that products read them, so with its threads kept to
+  // their nodes a product mostly reads local memory. Within a node, Linux may still move them.
+  const std::vector<std::vector<int>> places = SpreadOverNodes(num_threads, AllowedCpus());
   for (int thread = 1; thread < num_threads; ++thread) {
-    workers_.emplace_back([this, thread] { WorkerLoop(thread); });
+    workers_.emplace_back([this, thread, places] {
+      if (!places.empty()) PinThread(places[thread]);
+      WorkerLoop(thread);
+    });
   }
 }
 

@@ -82,6 +82,34 @@ class CpuHostTest : public testing::Test {
   TempDir root_;
 };
 
+TEST_F(CpuHostTest, SpreadsThreadsOverNodesOnlyIfNoneHoldsThemAll) {
+  using Places = std::vector<std::vector<int>>;
+  const auto spread = [&](int num_threads, const std::vector<int>& cpus) {
+    return SpreadOverNodes(num_threads, cpus, root_.path());
+  };
+  const std::vector<int> all = {0, 1, 2, 3, 4, 5, 6, 7};
+  EXPECT_EQ(spread(8, all), Places());
+
+  for (const int cpu : all) {
+    root_.Write(absl::StrCat("sys/devices/system/cpu/cpu", cpu, "/node", cpu % 2, "/cpulist"), "");
+  }
+  const std::vector<int> even = {0, 2, 4, 6};
+  const std::vector<int> odd = {1, 3, 5, 7};
+  EXPECT_EQ(spread(2, all), Places());
+  EXPECT_EQ(spread(4, all), (Places{even, even, odd, odd}));
+  EXPECT_EQ(spread(3, {0, 1, 3, 4}), (Places{{0, 4}, {1, 3}, {1, 3}}));
+  EXPECT_EQ(spread(4, even), Places());
+}
+
+TEST(CpuPinTest, PinsTheCallingThreadAlone) {
+  const std::vector<int> all = AllowedCpus();
+  std::jthread([last = std::vector{all.back()}] {
+    PinThread(last);
+    EXPECT_EQ(AllowedCpus(), last);
+  }).join();
+  EXPECT_EQ(AllowedCpus(), all);
+}
+
 TEST_F(CpuHostTest, CountsPhysicalCoresInTheAffinityMask) {
   EXPECT_EQ(Cores(), 4);
   EXPECT_EQ(Cores({1, 5, 6}), 2);
