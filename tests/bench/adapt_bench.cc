@@ -39,6 +39,7 @@ class AdaptBench : OpBench {
     const int outputs = std::accumulate(part_cols.begin(), part_cols.end(), 0);
     const int num_parts = kMaxAdapterParts - static_cast<int>(std::ranges::count(part_cols, 0));
     std::vector<LoadedWeight> weights;
+    weights.reserve(kLayers);
     for (int layer = 0; layer < kLayers; ++layer) {
       weights.push_back(
           OrDie(backend_->LoadWeight({.parts = {{.rows = outputs}}, .cols = inputs})));
