@@ -10,21 +10,12 @@
 #include <vector>
 
 #include "kernels/float16.h"
+#include "kernels/formats/group_rounding.h"
 #include "kernels/formats/named_encodings.h"
 #include "kernels/formats/small_float.h"
 
 namespace baton {
 namespace {
-
-// F16ToFloat is a library call on a baseline x86-64; this vectorizes.
-float FiniteF16ToFloat(uint16_t bits) {
-  const int32_t magnitude = bits & 0x7FFF;
-  const auto subnormal = std::bit_cast<int32_t>(static_cast<float>(magnitude) * 0x1p-24F);
-  const int32_t normal = (magnitude << 13) + (112 << 23);
-  const int32_t is_subnormal = magnitude < 0x400 ? -1 : 0;
-  return std::bit_cast<float>((subnormal & is_subnormal) | (normal & ~is_subnormal) |
-                              ((bits & 0x8000) << 16));
-}
 
 template <float (*kToFloat)(uint16_t)>
 void Widen(const char* __restrict halves, int64_t count, float* __restrict values) {
@@ -46,7 +37,7 @@ void ReadRow(const WeightPart& plain, int64_t row, std::span<float> values) {
   } else if (plain.dtype == DType::kBF16) {
     Widen<Bf16ToFloat>(first, count, values.data());
   } else if (plain.dtype == DType::kF16) {
-    Widen<FiniteF16ToFloat>(first, count, values.data());
+    Widen<HalfToFloat>(first, count, values.data());
   } else {
     std::memcpy(values.data(), first, values.size_bytes());
   }
