@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cpu/adapt.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/e8p_linear.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/linear.h"
 #include "kernels/cpu/op_context.h"
@@ -108,8 +109,11 @@ class CpuBackend final : public Backend {
     const bool quantized = std::ranges::any_of(
         source.parts, [](const WeightPart& part) { return part.quantized != nullptr; });
     const auto pack = quantized ? cpu::PackQuantizedWeight : cpu::PackWeight;
-    ABSL_ASSIGN_OR_RETURN(LoadedWeight loaded, pack(source, random_dtype_, pool_));
-    const size_t workspace_bytes = cpu::LinearWorkspaceBytes(loaded.weight);
+    ABSL_ASSIGN_OR_RETURN(const std::vector<const E8pMatrix*> e8p, FindE8pParts(source));
+    ABSL_ASSIGN_OR_RETURN(LoadedWeight loaded, e8p.empty() ? pack(source, random_dtype_, pool_)
+                                                           : cpu::LoadE8pWeight(e8p, pool_));
+    const size_t workspace_bytes =
+        (e8p.empty() ? cpu::LinearWorkspaceBytes : cpu::E8pWorkspaceBytes)(loaded.weight);
     if (workspace_bytes > linear_workspace_bytes_) {
       ABSL_ASSIGN_OR_RETURN(linear_workspace_, Allocate(workspace_bytes));
       linear_workspace_bytes_ = workspace_bytes;
@@ -154,7 +158,8 @@ class CpuBackend final : public Backend {
   }
   void Linear(const LinearArgs& args) override {
     stream_.Enqueue([this, args] {
-      cpu::Linear(args, static_cast<float*>(linear_workspace_.get()), pool_);
+      const auto run = IsE8p(args.weight) ? cpu::E8pLinear : cpu::Linear;
+      run(args, static_cast<float*>(linear_workspace_.get()), pool_);
       if (args.softcap != 0) cpu::CapSoftly(args.out, args.softcap, pool_);
     });
   }

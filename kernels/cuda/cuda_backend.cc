@@ -20,6 +20,7 @@
 #include "kernels/cuda/op_context.h"
 #include "kernels/cuda/quantized/launchers.h"
 #include "kernels/cuda/quantized/layout.h"
+#include "kernels/cuda/quantizer/e8p_linear.h"
 #include "kernels/cuda/stream_objects.h"
 #include "kernels/cuda/weight_uploader.h"
 #include "kernels/cuda_loader.h"
@@ -81,6 +82,7 @@ class CudaBackend final : public Backend {
     ABSL_ASSIGN_OR_RETURN(gemm_workspace_, Allocate(LibraryGemm::kWorkspaceBytes));
     Zero(gemm_workspace_.get(), LibraryGemm::kWorkspaceBytes);
     linear_.emplace(shapes, allocator(), gemm_workspace_.get());
+    e8p_.emplace(shapes, *this, gemm_workspace_.get());
     ABSL_ASSIGN_OR_RETURN(Buffer staging, AllocateHost(WeightUploader::kStagingBytes));
     uploader_.emplace(device_index_, std::move(staging));
     const OpContext context = {shapes, *this, [this]() -> const Stream& { return stream(); }};
@@ -121,6 +123,8 @@ class CudaBackend final : public Backend {
     }
     const auto is_plain = [](const WeightPart& part) { return part.quantized == nullptr; };
     if (std::ranges::all_of(source.parts, is_plain)) return LoadPlain(source);
+    ABSL_ASSIGN_OR_RETURN(const std::vector<const E8pMatrix*> e8p, FindE8pParts(source));
+    if (!e8p.empty()) return e8p_->Load(e8p, *uploader_);
     const bool as_fp8 = stream_.use_sm90_kernels && SuitsFp8Gemm(source);
     ABSL_ASSIGN_OR_RETURN(LoadedWeight loaded,
                           as_fp8 ? LoadAsFp8(source, allocator(), *uploader_)
@@ -191,6 +195,7 @@ class CudaBackend final : public Backend {
   }
 
   void Linear(const LinearArgs& args) override {
+    if (IsE8p(args.weight)) return e8p_->Run(stream(), args);
     linear_->Run(stream(), args);
     if (args.softcap == 0) return;
     CHECK(args.out.dtype == DType::kF32);
@@ -275,6 +280,7 @@ class CudaBackend final : public Backend {
   Buffer gemm_workspace_;
   AttentionPlanner attention_;
   std::optional<LinearRunner> linear_;
+  std::optional<E8pRunner> e8p_;
   std::optional<WeightUploader> uploader_;
   std::shared_ptr<MixtureOps> mixture_ops_;
   std::shared_ptr<LatentOps> latent_ops_;

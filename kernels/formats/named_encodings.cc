@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/formats/e8p_matrix.h"
+
 namespace baton {
 namespace {
 
@@ -35,6 +37,9 @@ constexpr NamedEncoding kEncodings[] = {
 // A mix's name is that of its main encoding, and a size.
 constexpr std::string_view kMixes[] = {"q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s",
                                        "q4_k_m", "q5_k_s", "q5_k_m"};
+
+// It is not among the encodings above, since its matrices cannot be unpacked.
+constexpr std::string_view kE8pName = "e8p";
 
 bool IsGguf(std::string_view name) { return name.starts_with("q") || name.starts_with("iq"); }
 
@@ -87,6 +92,7 @@ std::string_view WithoutNesting(std::string_view type) {
 std::span<const NamedEncoding> NamedEncodings() { return kEncodings; }
 
 std::optional<Encoding> FindEncoding(std::string_view name) {
+  if (name == kE8pName) return kE8pEncoding;
   const auto* found = std::ranges::find(kEncodings, name, &NamedEncoding::name);
   if (found == std::end(kEncodings)) return std::nullopt;
   return found->encoding;
@@ -95,6 +101,7 @@ std::optional<Encoding> FindEncoding(std::string_view name) {
 std::vector<std::string_view> QuantizationNames() {
   std::vector<std::string_view> names;
   for (const NamedEncoding& named : kEncodings) names.push_back(named.name);
+  names.push_back(kE8pName);
   names.insert(names.end(), std::begin(kMixes), std::end(kMixes));
   return names;
 }

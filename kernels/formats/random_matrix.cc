@@ -13,6 +13,7 @@
 #include "kernels/backend.h"
 #include "kernels/float16.h"
 #include "kernels/formats/decode.h"
+#include "kernels/formats/e8p_matrix.h"
 #include "kernels/formats/small_float.h"
 #include "kernels/sampling_noise.h"
 
@@ -188,6 +189,7 @@ class RandomMatrix final : public QuantizedMatrix {
 std::shared_ptr<const QuantizedMatrix> RandomQuantizedMatrix(const Encoding& encoding, int rows,
                                                              int cols, uint64_t seed,
                                                              bool act_order) {
+  if (encoding == kE8pEncoding) return RandomE8pMatrix(rows, cols, seed);
   return std::make_shared<RandomMatrix>(encoding, rows, cols, seed, act_order);
 }
 

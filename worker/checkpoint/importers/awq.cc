@@ -10,7 +10,7 @@
 namespace baton {
 namespace {
 
-class Awq final : public Importer {
+class Awq final : public PackedImporter {
  public:
   absl::StatusOr<std::optional<Scheme>> SchemeOf(const Config& config,
                                                  const ModuleName& /*module*/) const override {

@@ -159,7 +159,7 @@ absl::Status ReadIntegerExtras(const Scheme& scheme, ModuleTensors& tensors,
   return absl::OkStatus();
 }
 
-class CompressedTensors final : public Importer {
+class CompressedTensors final : public PackedImporter {
  public:
   absl::Status Check(const Config& config) const override {
     ABSL_ASSIGN_OR_RETURN(const Config transforms, config.GetSection("transform_config"));

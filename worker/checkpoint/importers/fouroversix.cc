@@ -31,7 +31,7 @@ absl::StatusOr<float> LargestValue(const Config& config) {
   return config.Unsupported(key, "use mse, mae, abs_max, static_4 or static_6");
 }
 
-class FourOverSix final : public Importer {
+class FourOverSix final : public PackedImporter {
  public:
   absl::StatusOr<std::optional<Scheme>> SchemeOf(const Config& whole,
                                                  const ModuleName& module) const override {

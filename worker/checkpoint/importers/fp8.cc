@@ -9,7 +9,7 @@
 namespace baton {
 namespace {
 
-class Fp8 final : public Importer {
+class Fp8 final : public PackedImporter {
  public:
   absl::StatusOr<std::optional<Scheme>> SchemeOf(const Config& config,
                                                  const ModuleName& /*module*/) const override {

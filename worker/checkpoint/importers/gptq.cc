@@ -99,7 +99,7 @@ absl::Status ResolveZeroPoints(const Config& config, const ModuleTensors& tensor
   return absl::OkStatus();
 }
 
-class Gptq final : public Importer {
+class Gptq final : public PackedImporter {
  public:
   absl::Status Check(const Config& config) const override {
     for (const char* key : {"rotation", "adapter"}) {

@@ -2,10 +2,13 @@
 // its own, and a row in quantization.cc's table. Safe from any thread.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "absl/status/status.h"
+#include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "kernels/formats/encoding.h"
 #include "kernels/formats/packed_matrix.h"
@@ -35,11 +38,27 @@ class Importer {
                                                          const ModuleName& module) const = 0;
 
   // Finds the module's tensors, and checks them against the scheme.
+  virtual absl::StatusOr<std::shared_ptr<const QuantizedMatrix>> Import(
+      const Config& config, const Scheme& scheme, ModuleTensors& tensors) const = 0;
+
+ protected:
+  ~Importer() = default;
+};
+
+// For the formats that PackedTensors can describe, which are all but E8P.
+class PackedImporter : public Importer {
+ public:
+  absl::StatusOr<std::shared_ptr<const QuantizedMatrix>> Import(
+      const Config& config, const Scheme& scheme, ModuleTensors& tensors) const final {
+    ABSL_ASSIGN_OR_RETURN(PackedTensors packed, Read(config, scheme, tensors));
+    return MakePackedMatrix(std::move(packed));
+  }
+
   virtual absl::StatusOr<PackedTensors> Read(const Config& config, const Scheme& scheme,
                                              ModuleTensors& tensors) const = 0;
 
  protected:
-  ~Importer() = default;
+  ~PackedImporter() = default;
 };
 
 const Importer& AwqImporter();
@@ -48,5 +67,6 @@ const Importer& FourOverSixImporter();
 const Importer& Fp8Importer();
 const Importer& GptqImporter();
 const Importer& ModelOptImporter();
+const Importer& QuipImporter();
 
 }  // namespace baton

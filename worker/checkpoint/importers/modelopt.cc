@@ -22,7 +22,7 @@ absl::StatusOr<Scheme> ReadScheme(const Config& config) {
   return Scheme{.encoding = kNvfp4Encoding};
 }
 
-class ModelOpt final : public Importer {
+class ModelOpt final : public PackedImporter {
  public:
   absl::StatusOr<std::optional<Scheme>> SchemeOf(const Config& config,
                                                  const ModuleName& module) const override {

@@ -10,7 +10,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
-#include "kernels/formats/packed_matrix.h"
 
 namespace baton {
 namespace {
@@ -28,6 +27,7 @@ constexpr Method kMethods[] = {
     {"fp8", Fp8Importer},
     {"gptq", GptqImporter, "qweight"},
     {"modelopt", ModelOptImporter},
+    {"quip", QuipImporter, "Qidxs"},
 };
 
 // A configuration, and its method if it does not name one.
@@ -75,6 +75,8 @@ absl::StatusOr<Source> FindSource(const std::filesystem::path& folder) {
   ABSL_ASSIGN_OR_RETURN(Config old, Config::ReadOptional(folder / "quant_config.json"));
   if (old.Has("w_bit")) return Source{std::move(old), "awq"};
   if (!old.empty()) return Source{std::move(old), "gptq"};
+  ABSL_ASSIGN_OR_RETURN(Config quip, Config::ReadOptional(folder / "quantization_config.json"));
+  if (quip.Has("codebook")) return Source{std::move(quip), "quip"};
   ABSL_ASSIGN_OR_RETURN(const Config modelopt,
                         Config::ReadOptional(folder / "hf_quant_config.json"));
   return ModelOptSource(modelopt);
@@ -117,6 +119,7 @@ absl::StatusOr<std::optional<Quantization>> Quantization::Read(
 }
 
 bool Quantization::IsCalled(std::string_view name) const {
+  if (name == "e8p") return method_ == "quip";
   const std::string hyphenated = absl::StrReplaceAll(name, {{"_", "-"}});
   return std::ranges::any_of(
       std::initializer_list<std::string_view>{"", "-marlin", "-fp4", "-mixed"},
@@ -149,8 +152,7 @@ absl::StatusOr<std::shared_ptr<const QuantizedMatrix>> Quantization::Import(
         absl::StrCat("tensor ", name, " has ", tensors.cols(),
                      " inputs; a quantized one needs a multiple of 16"));
   }
-  ABSL_ASSIGN_OR_RETURN(PackedTensors packed, importer_->Read(config_, **scheme, tensors));
-  return MakePackedMatrix(std::move(packed));
+  return importer_->Import(config_, **scheme, tensors);
 }
 
 const StoredTensor* FindWeight(const SafetensorsFolder& files, std::string_view module) {
