@@ -84,6 +84,14 @@ void AddDeviceFlags(FlagSet& flags, EngineOptions& options) {
                    {"half", DType::kF16},
                    {"float32", DType::kF32},
                    {"float", DType::kF32}});
+  flags.Add("--threads", options.threads,
+            "CPU threads per worker, divided among its ranks; 0 shares out the cores",
+            Integer(0, 1024));
+}
+
+// The same, and how its weights and keys are held.
+void AddLoadFlags(FlagSet& flags, EngineOptions& options) {
+  AddDeviceFlags(flags, options);
   flags.AddChoice("--load-format", options.load_format,
                   "dummy makes random weights from config.json alone",
                   {{"auto", LoadFormat::kAuto},
@@ -93,13 +101,10 @@ void AddDeviceFlags(FlagSet& flags, EngineOptions& options) {
             "fp8 quantizes a plain checkpoint as it loads. Default: as the files say");
   flags.AddChoice("--kv-cache-dtype", options.fp8_kv_cache, "auto is the activations' type",
                   {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}});
-  flags.Add("--threads", options.threads,
-            "CPU threads per worker, divided among its ranks; 0 shares out the cores",
-            Integer(0, 1024));
 }
 
 void AddEngineFlags(FlagSet& flags, EngineOptions& options) {
-  AddDeviceFlags(flags, options);
+  AddLoadFlags(flags, options);
   flags.Add("--tensor-parallel-size", options.tensor_parallel_size,
             "Processes that share each copy of the model, on a GPU each", Integer(1, 256));
   flags.Add("--rank-timeout", options.rank_timeout,
@@ -281,7 +286,38 @@ void AddFlags(FlagSet& flags, PerplexityCommand& command) {
             "model or the text has",
             Integer(3));
   flags.Add("--chunks", command.chunks, "The most chunks to score. Default: all", Integer(1));
+  flags.Add("--reference", command.reference,
+            "A model to compare predictions with: adds KL divergence and top-1 agreement");
   flags.AddSwitch("--json", command.json, R"(Print {"perplexity": P, "tokens": N, ...})");
+  AddLoadFlags(flags, command.model.engine);
+}
+
+void AddFlags(FlagSet& flags, QuantizeCommand& command) {
+  AddSourceFlags(flags, command.model.source);
+  const auto is_named = [](const std::string& path) { return !path.empty(); };
+  flags.Add("OUT", command.out, "The folder to write", TextThat("a folder", is_named)).required =
+      true;
+  flags
+      .Add("--method", command.method, "awq, awq-nvfp4 and e8p calibrate on --text",
+           OneOf(QuantizeMethodNames()))
+      .required = true;
+  flags.Add("--text", command.text, R"(A file of UTF-8 text, or JSON Lines of {"text": ...})");
+  flags.Add("--num-samples", command.num_samples,
+            "The most samples to take from the text. Default: 128", Integer(1, 1 << 16));
+  flags.Add("--ctx-size", command.ctx_size,
+            "Tokens in a sample. Default: 512, or all that the model or the text has",
+            Integer(16, 1 << 15));
+  flags.Add("--group-size", command.group_size,
+            "Weights that share a scale, for awq and rtn. Default: the largest of 128, 64 and 32 "
+            "that divides every width",
+            Integer(32));
+  flags.Add("--scale-rule", command.scale_rule,
+            "How NVFP4 scales a block. Default: mse, which is Four Over Six",
+            OneOf(ScaleRuleNames()));
+  flags.Add("--max-shard-size", command.max_shard_size, "GB in one safetensors file",
+            Real("GB, above 0 and at most 1000", [](double gb) { return gb > 0 && gb <= 1000; }));
+  flags.AddSwitch("--overwrite", command.overwrite, "Replace a model that is in OUT");
+  flags.AddSwitch("--json", command.json, "Print the report as one JSON object");
   AddDeviceFlags(flags, command.model.engine);
 }
 

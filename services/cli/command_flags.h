@@ -4,6 +4,7 @@
 #include "services/cli/commands.h"
 #include "services/cli/flag_set.h"
 #include "services/cli/perplexity.h"
+#include "services/cli/quantize.h"
 
 namespace baton {
 
@@ -19,6 +20,7 @@ void AddFlags(FlagSet& flags, ChatCommand& command);
 void AddFlags(FlagSet& flags, PullCommand& command);
 void AddFlags(FlagSet& flags, TokenizeCommand& command);
 void AddFlags(FlagSet& flags, PerplexityCommand& command);
+void AddFlags(FlagSet& flags, QuantizeCommand& command);
 void AddFlags(FlagSet& flags, BenchCommand& command);
 
 }  // namespace baton

@@ -86,6 +86,7 @@ absl::StatusOr<Invocation> ParseInvocation(int argc, const char* const* argv) {
   PullCommand pull;
   TokenizeCommand tokenize;
   PerplexityCommand perplexity;
+  QuantizeCommand quantize;
   BenchCommand bench;
   std::vector<CommandSpec> specs;
   std::map<std::string, std::function<void()>> choosers;
@@ -104,6 +105,7 @@ absl::StatusOr<Invocation> ParseInvocation(int argc, const char* const* argv) {
   add("pull", pull, "Download a model, and print its folder");
   add("tokenize", tokenize, "Print the token ids of standard input");
   add("perplexity", perplexity, "Measure how well a model predicts a text");
+  add("quantize", quantize, "Write a quantized copy of a model");
   add("bench", bench, "Measure a running server under load");
   const auto flags_of = [&specs](const char* name) -> FlagSet& {
     return std::ranges::find(specs, name, &CommandSpec::name)->flags;

@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "services/cli/commands.h"
 #include "services/cli/perplexity.h"
+#include "services/cli/quantize.h"
 #include "services/log/log_output.h"
 
 namespace baton {
@@ -19,7 +20,7 @@ struct PrintCommand {
 struct Invocation {
   std::variant<PrintCommand, ServeCommand, RouterCommand, WorkerCommand, StatusCommand,
                DrainCommand, ChatCommand, PullCommand, TokenizeCommand, PerplexityCommand,
-               BenchCommand>
+               QuantizeCommand, BenchCommand>
       command;
   LogOptions log;
   bool disable_log_requests = false;

@@ -18,6 +18,8 @@ struct PerplexityCommand {
   std::optional<int> ctx_size;
   // Unset is all that the text has.
   std::optional<int> chunks;
+  // A model to compare with, named as MODEL is.
+  std::string reference;
   bool json = false;
 };
 

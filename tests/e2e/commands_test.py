@@ -25,7 +25,7 @@ from tests.support.server import (
 
 COMMANDS = [
     *("serve", "router", "worker", "status", "drain", "chat"),
-    *("pull", "tokenize", "perplexity", "bench"),
+    *("pull", "tokenize", "perplexity", "quantize", "bench"),
 ]
 GREEDY = ("--temperature", "0", "--max-tokens", "8")
 

@@ -14,6 +14,8 @@
 #include "kernels/kv_layout.h"
 #include "worker/engine/startup.h"
 #include "worker/model/model_spec.h"
+#include "worker/model/shapes.h"
+#include "worker/perplexity/divergence.h"
 
 namespace baton {
 namespace {
@@ -36,56 +38,44 @@ struct Step {
   SampleResult results[kMaxScoredPerStep];
 };
 
+absl::StatusOr<LoadedModel> LoadForOneSequence(EngineOptions engine, int context) {
+  engine.max_model_len = context;
+  engine.kv_cache_tokens = RoundUp(context, kBlockSize) + kBlockSize;
+  engine.max_num_batched_tokens = kMaxStepTokens;
+  engine.max_num_seqs = kMaxScoredPerStep;  // It is also the most rows of logits.
+  engine.enforce_eager = true;
+  engine.handoff_buffer_mb = 0;
+  engine.swap_space = 0;
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, OpenBackend(engine));
+  return LoadModel(engine, std::move(backend));
+}
+
+// Of the positions that a step scores.
+struct Scores {
+  std::vector<float> logprobs;  // Of the text's tokens. NaN stands for logits that are no numbers.
+  std::vector<float> logits;    // Only if they were asked for.
+};
+
 // Runs one chunk at a time as a single sequence, in the model's own KV cache.
 class ChunkScorer {
  public:
-  ChunkScorer(const ModelSpec& spec, LoadedModel& model)
-      : backend_(*model.backend), decoder_(*model.decoder), vocab_size_(spec.vocab_size) {
-    const KvPool& pool = model.executor->kv_pool();
-    for (int layer = 0; layer < pool.num_layers; ++layer) {
-      caches_.push_back({.data = static_cast<std::byte*>(pool.data) + pool.Offset(layer, 0),
-                         .dtype = backend_.kv_dtype(),
-                         .num_blocks = pool.num_blocks,
-                         .num_kv_heads = spec.num_kv_heads,
-                         .head_dim = spec.head_dim});
-    }
+  static absl::StatusOr<ChunkScorer> Load(const EngineOptions& engine, int context) {
+    ABSL_ASSIGN_OR_RETURN(const ModelSpec spec, ReadModelSpec(engine.model_folder));
+    ABSL_ASSIGN_OR_RETURN(LoadedModel model, LoadForOneSequence(engine, context));
+    ChunkScorer scorer(spec, std::move(model));
+    ABSL_RETURN_IF_ERROR(scorer.Allocate(context));
+    return scorer;
   }
 
-  absl::Status Allocate(int context) {
-    const size_t bytes = context * sizeof(int32_t);
-    ABSL_ASSIGN_OR_RETURN(tokens_, backend_.Allocate(bytes));
-    ABSL_ASSIGN_OR_RETURN(counting_, backend_.Allocate(bytes));
-    ABSL_ASSIGN_OR_RETURN(step_, backend_.Allocate(sizeof(Step)));
-    ABSL_ASSIGN_OR_RETURN(scratch_,
-                          backend_.Allocate(sizeof(float) * kMaxScoredPerStep * vocab_size_));
-    std::vector<int32_t> counting(context);
-    std::iota(counting.begin(), counting.end(), 0);
-    backend_.CopyToDevice(counting_.get(), counting.data(), bytes);
-    backend_.Synchronize();
-    return absl::OkStatus();
-  }
+  int vocab_size() const { return vocab_size_; }
 
-  // The logprobs of the tokens that follow the positions of the chunk's second half. NaN stands for
-  // logits that are no numbers.
-  std::vector<float> Score(std::span<const int32_t> chunk) {
+  // `chunk` must last until its steps have run.
+  void Begin(std::span<const int32_t> chunk) {
     backend_.CopyToDevice(tokens_.get(), chunk.data(), chunk.size_bytes());
-    const auto length = static_cast<int>(chunk.size());
-    std::vector<float> logprobs;
-    // The last token predicts nothing, so it is not run.
-    for (int start = 0; start < length - 1;) {
-      const int first_scored = std::max(start, length / 2);
-      const int end =
-          std::min({start + kMaxStepTokens, first_scored + kMaxScoredPerStep, length - 1});
-      RunStep(start, end, chunk.subspan(first_scored + 1, std::max(end - first_scored, 0)),
-              logprobs);
-      start = end;
-    }
-    return logprobs;
   }
 
- private:
   // Computes positions [start, end), the last of which predict `targets`.
-  void RunStep(int start, int end, std::span<const int32_t> targets, std::vector<float>& logprobs) {
+  Scores RunStep(int start, int end, std::span<const int32_t> targets, bool keep_logits) {
     const int num_tokens = end - start;
     const auto num_scored = static_cast<int>(targets.size());
     Step host = {.query_starts = {0, num_tokens}, .seq_len = end};
@@ -106,8 +96,13 @@ class ChunkScorer {
                          .block_table_starts = counting,
                          .block_tables = counting};
     const Matrix logits =
-        decoder_.Forward(batch, static_cast<const int32_t*>(tokens_.get()), counting + start,
-                         counting + (num_tokens - num_scored), num_scored, caches_);
+        model_.decoder->Forward(batch, static_cast<const int32_t*>(tokens_.get()), counting + start,
+                                counting + (num_tokens - num_scored), num_scored, caches_);
+    Scores scores;
+    if (num_scored > 0 && keep_logits) {
+      scores.logits.resize(logits.size_bytes() / sizeof(float));
+      backend_.CopyToHost(scores.logits.data(), logits.data, logits.size_bytes());
+    }
     if (num_scored > 0) {
       backend_.Sample({.logits = logits,
                        .params = device->params,
@@ -119,12 +114,35 @@ class ChunkScorer {
     }
     backend_.Synchronize();
     for (int i = 0; i < num_scored; ++i) {
-      logprobs.push_back(host.results[i].token == targets[i] ? host.results[i].logprob : NAN);
+      const SampleResult& result = host.results[i];
+      scores.logprobs.push_back(result.token == targets[i] ? result.logprob : NAN);
     }
+    return scores;
   }
 
+ private:
+  ChunkScorer(const ModelSpec& spec, LoadedModel model)
+      : model_(std::move(model)),
+        backend_(*model_.backend),
+        vocab_size_(spec.vocab_size),
+        caches_(LayerCaches(spec, backend_.kv_dtype(), model_.executor->kv_pool())) {}
+
+  absl::Status Allocate(int context) {
+    const size_t bytes = context * sizeof(int32_t);
+    ABSL_ASSIGN_OR_RETURN(tokens_, backend_.Allocate(bytes));
+    ABSL_ASSIGN_OR_RETURN(counting_, backend_.Allocate(bytes));
+    ABSL_ASSIGN_OR_RETURN(step_, backend_.Allocate(sizeof(Step)));
+    ABSL_ASSIGN_OR_RETURN(scratch_,
+                          backend_.Allocate(sizeof(float) * kMaxScoredPerStep * vocab_size_));
+    std::vector<int32_t> counting(context);
+    std::iota(counting.begin(), counting.end(), 0);
+    backend_.CopyToDevice(counting_.get(), counting.data(), bytes);
+    backend_.Synchronize();
+    return absl::OkStatus();
+  }
+
+  LoadedModel model_;
   Backend& backend_;
-  Decoder& decoder_;
   const int vocab_size_;
   std::vector<KvCache> caches_;
 
@@ -135,22 +153,19 @@ class ChunkScorer {
   Buffer scratch_;
 };
 
-class LossSum {
+class Mean {
  public:
-  void Add(double loss) {
+  void Add(double value) {
     ++count_;
-    sum_ += loss;
-    squares_ += loss * loss;
+    sum_ += value;
+    squares_ += value * value;
   }
 
-  Perplexity Result(int num_chunks) const {
-    const double mean = sum_ / count_;
-    const double variance = std::max(squares_ / count_ - mean * mean, 0.0);
-    const double value = std::exp(mean);
-    return {.value = value,
-            .standard_error = value * std::sqrt(variance / std::max<int64_t>(count_ - 1, 1)),
-            .num_scored_tokens = count_,
-            .num_chunks = num_chunks};
+  int64_t count() const { return count_; }
+  double value() const { return sum_ / count_; }
+  double standard_error() const {
+    const double variance = std::max(squares_ / count_ - value() * value(), 0.0);
+    return std::sqrt(variance / std::max<int64_t>(count_ - 1, 1));
   }
 
  private:
@@ -159,51 +174,97 @@ class LossSum {
   double squares_ = 0;
 };
 
-absl::StatusOr<LoadedModel> LoadForOneSequence(EngineOptions engine, int context) {
-  engine.max_model_len = context;
-  engine.kv_cache_tokens = RoundUp(context, kBlockSize) + kBlockSize;
-  engine.max_num_batched_tokens = kMaxStepTokens;
-  engine.max_num_seqs = kMaxScoredPerStep;  // It is also the most rows of logits.
-  engine.enforce_eager = true;
-  engine.handoff_buffer_mb = 0;
-  engine.swap_space = 0;
-  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, OpenBackend(engine));
-  return LoadModel(engine, std::move(backend));
-}
+class Measurement {
+ public:
+  // `reference` may be null.
+  Measurement(ChunkScorer& model, ChunkScorer* reference) : model_(model), reference_(reference) {}
 
-}  // namespace
-
-absl::StatusOr<Perplexity> MeasurePerplexity(EngineOptions engine, std::span<const int32_t> tokens,
-                                             const PerplexityOptions& options) {
-  const int context = options.context;
-  CHECK(context >= kMinPerplexityContext && std::ssize(tokens) >= context);
-  ABSL_ASSIGN_OR_RETURN(const ModelSpec spec, ReadModelSpec(engine.model_folder));
-  const int32_t highest = std::max(std::ranges::max(tokens), options.bos_token.value_or(0));
-  if (highest >= spec.vocab_size) {
-    return absl::InvalidArgumentError(absl::StrCat("the text has the token ", highest,
-                                                   ", but the model has only ", spec.vocab_size));
+  // Scores the tokens that follow the positions of the chunk's second half.
+  absl::Status Add(std::span<const int32_t> chunk) {
+    ++num_chunks_;
+    model_.Begin(chunk);
+    if (reference_ != nullptr) reference_->Begin(chunk);
+    const auto length = static_cast<int>(chunk.size());
+    // The last token predicts nothing, so it is not run.
+    for (int start = 0; start < length - 1;) {
+      const int first_scored = std::max(start, length / 2);
+      const int end =
+          std::min({start + kMaxStepTokens, first_scored + kMaxScoredPerStep, length - 1});
+      ABSL_RETURN_IF_ERROR(
+          AddStep(start, end, chunk.subspan(first_scored + 1, std::max(end - first_scored, 0))));
+      start = end;
+    }
+    return absl::OkStatus();
   }
-  ABSL_ASSIGN_OR_RETURN(LoadedModel model, LoadForOneSequence(std::move(engine), context));
-  ChunkScorer scorer(spec, model);
-  ABSL_RETURN_IF_ERROR(scorer.Allocate(context));
 
-  LossSum losses;
-  int num_chunks = 0;
-  for (; std::ssize(tokens) >= context; tokens = tokens.subspan(context)) {
-    std::vector<int32_t> chunk(tokens.begin(), tokens.begin() + context);
-    chunk.front() = options.bos_token.value_or(chunk.front());
-    ++num_chunks;
-    for (const float logprob : scorer.Score(chunk)) {
+  Perplexity Result() const {
+    const double value = std::exp(losses_.value());
+    Perplexity result = {value, value * losses_.standard_error(), losses_.count(), num_chunks_};
+    if (reference_ != nullptr) {
+      result.comparison = {std::exp(reference_losses_.value()), divergences_.value(),
+                           divergences_.standard_error(), agreements_.value()};
+    }
+    return result;
+  }
+
+ private:
+  absl::Status AddStep(int start, int end, std::span<const int32_t> targets) {
+    const Scores own = model_.RunStep(start, end, targets, reference_ != nullptr);
+    ABSL_RETURN_IF_ERROR(AddLosses(own, losses_));
+    if (reference_ == nullptr) return absl::OkStatus();
+    const Scores other = reference_->RunStep(start, end, targets, /*keep_logits=*/true);
+    ABSL_RETURN_IF_ERROR(AddLosses(other, reference_losses_)).SetPrepend() << "the reference: ";
+    for (const Divergence& row : CompareLogits(other.logits, own.logits, model_.vocab_size())) {
+      divergences_.Add(row.kl);
+      agreements_.Add(row.same_best_token ? 1 : 0);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddLosses(const Scores& scores, Mean& losses) const {
+    for (const float logprob : scores.logprobs) {
       if (!std::isfinite(logprob)) {
-        return absl::DataLossError(absl::StrCat("the logits of chunk ", num_chunks,
+        return absl::DataLossError(absl::StrCat("the logits of chunk ", num_chunks_,
                                                 " are not finite: the weights are damaged, or the "
                                                 "model overflows its --dtype"));
       }
       losses.Add(-logprob);
     }
-    if (options.on_chunk) options.on_chunk(losses.Result(num_chunks));
+    return absl::OkStatus();
   }
-  return losses.Result(num_chunks);
+
+  ChunkScorer& model_;
+  ChunkScorer* const reference_;
+  int num_chunks_ = 0;
+  Mean losses_;
+  Mean reference_losses_;
+  Mean divergences_;
+  Mean agreements_;
+};
+
+}  // namespace
+
+absl::StatusOr<Perplexity> MeasurePerplexity(const EngineOptions& engine,
+                                             std::span<const int32_t> tokens,
+                                             const PerplexityOptions& options) {
+  const int context = options.context;
+  CHECK(context >= kMinPerplexityContext && std::ssize(tokens) >= context);
+  ABSL_ASSIGN_OR_RETURN(ChunkScorer model, ChunkScorer::Load(engine, context));
+  std::optional<ChunkScorer> reference;
+  if (options.reference) {
+    ABSL_ASSIGN_OR_RETURN(ChunkScorer loaded, ChunkScorer::Load(*options.reference, context),
+                          _.SetPrepend() << "the reference: ");
+    CHECK_EQ(loaded.vocab_size(), model.vocab_size());
+    reference.emplace(std::move(loaded));
+  }
+  Measurement measurement(model, reference ? &*reference : nullptr);
+  for (; std::ssize(tokens) >= context; tokens = tokens.subspan(context)) {
+    std::vector<int32_t> chunk(tokens.begin(), tokens.begin() + context);
+    chunk.front() = options.bos_token.value_or(chunk.front());
+    ABSL_RETURN_IF_ERROR(measurement.Add(chunk));
+    if (options.on_chunk) options.on_chunk(measurement.Result());
+  }
+  return measurement.Result();
 }
 
 }  // namespace baton

@@ -1,0 +1,1 @@
+baton_library(baton_quantize PCH messages DEPS baton_engine)
