@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from tests.bench import chart, cluster, features, router, speculation
+from tests.bench import chart, cluster, features, quantize, router, speculation
 from tests.bench.shapes import CPU_SHAPE, EXPERTS_SHAPE, GPU_SHAPE
 from tests.support.server import CHAT_MODEL, REPOSITORY, Server, baton_binary, find_model, serve
 from tests.support.streams import EVERY_SAMPLER, random_tokens, running
@@ -31,6 +31,7 @@ QUANTIZATIONS = {
     "q4_k_m": "bfloat16",
     "nvfp4": "bfloat16",
     "fp8": "bfloat16",
+    "e8p": "float16",
 }
 
 _seeds = itertools.count(1)
@@ -240,7 +241,6 @@ def run_cpu_experts() -> None:
         check_finite(server)
         measure_single(server, "30B-A3B with its experts on the CPU")
         measure_prefill(server, "30B-A3B with its experts on the CPU", input_len=2048)
-        print(server.log(), end="", file=sys.stderr)
     print(f"  peak memory: GPU {max(gpu) * 2**20 / 1e9:.2f} GB, host {max(host) / 1e9:.2f} GB")
 
 
@@ -292,6 +292,7 @@ def main() -> None:
         "curves",
         "experts",
         "cpu-experts",
+        "quantize",
         "samplers",
         "features",
         "deterministic",
@@ -332,6 +333,8 @@ def main() -> None:
         run_experts()
     if "cpu-experts" in sections:
         run_cpu_experts()
+    if "quantize" in sections:
+        quantize.run(checkpoint(GPU_SHAPE, arguments.checkpoints))
     if "samplers" in sections:
         run_samplers()
     if "features" in sections:
