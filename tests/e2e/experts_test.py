@@ -5,6 +5,7 @@ fake GPU. With BATON_TEST_DEVICE=cuda it is checked here.
 """
 
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 from tests.support.cluster import BLOCK_SIZE, WorkerSpec, blocks, prefill_tokens, start_cluster
-from tests.support.commands import FREE_PORTS, error_of
+from tests.support.commands import FREE_PORTS, error_of, output_of
 from tests.support.parity import (
     CPU_TOLERANCE,
     ON_CPU,
@@ -82,6 +83,24 @@ def test_bits_survive_batching_drafts_and_the_host_tier(model: Path) -> None:
     for runs in (together, again):
         assert [run.logprobs for run in runs] == [run.logprobs for run in alone]
     assert [run.cached_tokens for run in again] == [6 * BLOCK_SIZE] * len(prompts)
+
+
+def test_perplexity(model: Path, tmp_path: Path) -> None:
+    text = bytes(32 + token % 95 for token in random_tokens(200))  # Bytes are tokens.
+    (tmp_path / "text").write_bytes(text)
+    flags = ("--text", tmp_path / "text", "--device", device(), "--json")
+    result = json.loads(output_of("perplexity", model, *flags))
+
+    def losses(dtype: torch.dtype) -> torch.Tensor:
+        tokens = torch.tensor([list(text)])
+        with torch.inference_mode():
+            logits = load_reference(model, dtype)(tokens).logits[0, 100:-1].float()
+        return torch.nn.functional.cross_entropy(logits, tokens[0, 101:], reduction="none")
+
+    exact = losses(torch.float32)
+    rounding = 0 if ON_CPU else (losses(torch.bfloat16) - exact).square().mean().sqrt().item()
+    bound = max(CPU_TOLERANCE, ROUNDING_ALLOWANCE * rounding)
+    assert math.log(result["perplexity"]) == pytest.approx(exact.mean().item(), abs=bound)
 
 
 @pytest.mark.skipif(ON_CPU, reason="needs a GPU")

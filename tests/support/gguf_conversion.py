@@ -7,9 +7,10 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType as Type
 from transformers import PreTrainedModel
 
-from tests.support.gguf_models import Metadata, Tensor, Type, name_map, write_gguf
+from tests.support.gguf_models import Metadata, Tensor, name_map, write_gguf
 
 ARCHITECTURES = {
     "deepseek_v2": "deepseek2",

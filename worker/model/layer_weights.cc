@@ -8,6 +8,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/formats/e8p_matrix.h"
 #include "kernels/formats/ggml.h"
 #include "worker/model/modules.h"
 
@@ -183,9 +184,13 @@ class LayerPlanner {
 
   absl::StatusOr<WeightPart> GetPlain(std::string_view name, int rows, int cols,
                                       int num_slabs = 0) const {
-    return origin_.checkpoint.GetMatrix(
-        absl::StrCat(prefix_, name),
-        {.rows = rows, .cols = cols, .stays_plain = true, .num_slabs = num_slabs});
+    const std::string module = absl::StrCat(prefix_, name);
+    const MatrixShape shape = {
+        .rows = rows, .cols = cols, .stays_plain = true, .num_slabs = num_slabs};
+    ABSL_ASSIGN_OR_RETURN(WeightPart part, origin_.checkpoint.GetMatrix(module, shape));
+    if (part.quantized == nullptr || part.quantized->encoding() != kE8pEncoding) return part;
+    return absl::UnimplementedError(
+        absl::StrCat(module, " cannot be E8P, since it is run decoded"));
   }
 
   absl::Status Linear(const std::vector<ModuleRows>& modules, Axis inputs, LinearKind kind,

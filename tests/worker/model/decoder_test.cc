@@ -319,7 +319,7 @@ class CpuPrompt {
   std::vector<float> Read(const Matrix& matrix) const {
     backend->Synchronize();
     const auto* values = static_cast<const float*>(matrix.data);
-    return {values, values + matrix.size_bytes() / sizeof(float)};
+    return {values, values + matrix.rows * matrix.cols};
   }
 
   static constexpr int32_t kCountUp[] = {0, 1, 2, 3, 4, 5, 6, 7};
@@ -397,6 +397,7 @@ TEST_F(DecoderTest, RandomWeightsSpreadTheRoutesOfADeepModel) {
       experts = {input.routes.experts, input.routes.experts + 8 * input.routes.top_k};
     });
   }
+  prompt.backend->Synchronize();  // The last layer still uses the buffers.
   // Independent choices would reach 42 on average.
   EXPECT_GE(experts.size(), 34);
 }
