@@ -25,7 +25,7 @@ enum class ExpertScore : uint8_t { kSoftmax, kSigmoid };
 // How a token's logits choose its experts. Among equals the lowest index wins.
 //  1. They become scores, and a score plus its expert's bias is a preference.
 //  2. The experts are `num_groups` equal runs. Each is rated by the sum of its `group_top_k` best
-//     preferences, and outside the `num_kept_groups` best runs a preference counts as 0.
+//     preferences, and outside the `num_kept_groups` best runs experts come last.
 //  3. The `top_k` best preferences are chosen. Their weights are their scores, divided by the sum
 //  of
 //     those if `normalize`, times `scale`.

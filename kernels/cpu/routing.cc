@@ -47,7 +47,7 @@ void KeepBestGroups(const RoutingRule& rule, std::span<float> preferences) {
   int order[kMaxExpertGroups];
   RankBest(std::span(ratings, rule.num_groups), rule.num_kept_groups, order);
   for (int i = rule.num_kept_groups; i < rule.num_groups; ++i) {
-    std::ranges::fill(preferences.subspan(order[i] * size, size), 0.0F);
+    std::ranges::fill(preferences.subspan(order[i] * size, size), -INFINITY);
   }
 }
 

@@ -166,7 +166,8 @@ def complete_together_until(server: Server, model: Model, done: Callable[[int], 
     with ThreadPoolExecutor(len(model.prompts)) as pool:
         for _ in range(50):
             steps_before = num_steps(server)
-            runs = list(pool.map(functools.partial(complete, server), model.prompts))
+            # The longest goes first, since a small cache would not admit it after the others.
+            runs = list(pool.map(functools.partial(complete, server), model.prompts[::-1]))[::-1]
             if done(int(num_steps(server) - steps_before)):
                 return runs
     pytest.fail("the requests never overlapped enough")

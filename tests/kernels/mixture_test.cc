@@ -59,7 +59,7 @@ void ReferenceRoute(const RoutingRule& rule, std::span<const float> logits,
   }
   const std::vector<int32_t> groups = Ranked(ratings);
   for (int i = rule.num_kept_groups; i < rule.num_groups; ++i) {
-    std::fill_n(preferences.begin() + groups[i] * size, size, 0);
+    std::fill_n(preferences.begin() + groups[i] * size, size, -INFINITY);
   }
   const std::vector<int32_t> order = Ranked(preferences);
   double total = 0;
@@ -106,7 +106,8 @@ class RouteTest : public OpTest {
   void Check(const RoutingRule& rule, bool has_bias = false, bool has_shared = false) {
     HostMatrix router(rule.num_experts + has_shared, kInputs);
     for (float& value : router.values) value = static_cast<float>(random_.Below(97) - 48) / 16;
-    const std::vector<float> bias = random_.Floats(has_bias ? rule.num_experts : 0, 0.2F);
+    // Nearly every preference is then negative.
+    const std::vector<float> bias = random_.Floats(has_bias ? rule.num_experts : 0, 0.2F, -1.25F);
     for (const int num_tokens : {1, 7, 70}) {
       HostMatrix in(num_tokens, kInputs);
       std::vector<int32_t> experts;

@@ -60,7 +60,7 @@ __device__ void KeepBestGroups(const RoutingRule& rule, float* preferences) {
   const uint32_t kept = __ballot_sync(kAllLanes, rank < rule.num_kept_groups);
   __syncwarp();
   for (int e = LaneIndex(); e < rule.num_experts; e += kWarpSize) {
-    if ((kept >> e / size & 1) == 0) preferences[e] = 0;
+    if ((kept >> e / size & 1) == 0) preferences[e] = -INFINITY;
   }
 }
 
