@@ -102,10 +102,11 @@ constexpr void RunItem(const RoundArgs& args, int64_t group) {
     most_below = std::max(most_below, bits ^ INT32_MIN);
     most_above = std::max(most_above, bits);
   }
-  const float low = -std::bit_cast<float>(most_below);
-  const auto high = std::bit_cast<float>(most_above);
-  const float peak = Larger(-low, high) * (args.clips == nullptr ? args.clip : args.clips[group]);
-  const auto value = [=](int i) { return Clamp(weights[i] * scale_of(i), -peak, peak); };
+  const Clip clip = args.clips == nullptr ? args.clip : args.clips[group];
+  const float low = -std::bit_cast<float>(most_below) * clip.low;
+  const float high = std::bit_cast<float>(most_above) * clip.high;
+  const float peak = Larger(-low, high);
+  const auto value = [=](int i) { return Clamp(weights[i] * scale_of(i), low, high); };
 
   const auto finish = [&](const GroupScale scale, auto round) {
     if (args.steps != nullptr) args.steps[group] = scale.step;
@@ -120,7 +121,7 @@ constexpr void RunItem(const RoundArgs& args, int64_t group) {
     }
   };
   if (rounding.format == NumberFormat::kInt4) {
-    finish(Int4Scale(Clamp(low, -peak, 0), Clamp(high, 0, peak)),
+    finish(Int4Scale(low, high),
            [](float x, const GroupScale& scale) { return RoundToInt4(x, scale); });
   } else if (rounding.format == NumberFormat::kFp8) {
     finish(Fp8Scale(peak), [](float x, const GroupScale& scale) { return RoundToE4M3(x, scale); });

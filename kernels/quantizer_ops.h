@@ -84,15 +84,20 @@ struct PeaksArgs {
   const float* col_scales = nullptr;
 };
 
+// A group is clamped to these parts of its lowest and its highest value.
+struct Clip {
+  float low = 1;
+  float high = 1;
+};
+
 // Rounds each group of a row of weights[r][c] * col_scales[c], as group_rounding.h says. All the
 // arrays are row-major and optional.
 struct RoundArgs {
   View weights;  // Contiguous.
   Rounding rounding;
   const float* col_scales = nullptr;
-  // A group is first clamped to `clip` times its largest magnitude, or to its entry here times it.
-  float clip = 1;
-  const float* clips = nullptr;
+  Clip clip;
+  const Clip* clips = nullptr;  // For each group, in place of `clip`.
 
   float* errors = nullptr;   // For each weight: what its code stands for / its column's scale - it.
   uint8_t* codes = nullptr;  // For each weight.
@@ -113,9 +118,9 @@ struct PackArgs {
 // Where losses[i] < least[i], it takes that place, and choices[i] becomes `choice`.
 struct KeepLeastArgs {
   float* least = nullptr;
-  float* choices = nullptr;
+  Clip* choices = nullptr;
   const float* losses = nullptr;
-  float choice = 0;
+  Clip choice;
   int64_t count = 0;
   bool is_first = false;  // `least` holds nothing yet.
 };

@@ -314,6 +314,9 @@ void AddFlags(FlagSet& flags, QuantizeCommand& command) {
   flags.Add("--scale-rule", command.scale_rule,
             "How NVFP4 scales a block. Default: mse, which is Four Over Six",
             OneOf(ScaleRuleNames()));
+  flags.Add("--damping", command.damping,
+            "For e8p: more trusts the text less, and 1000 hardly at all. Default: 0.01",
+            Real("a number from 0.001 to 1000", [](double x) { return x >= 1e-3 && x <= 1e3; }));
   flags.Add("--max-shard-size", command.max_shard_size, "GB in one safetensors file",
             Real("GB, above 0 and at most 1000", [](double gb) { return gb > 0 && gb <= 1000; }));
   flags.AddSwitch("--overwrite", command.overwrite, "Replace a model that is in OUT");

@@ -26,7 +26,7 @@ absl::StatusOr<EngineOptions> ResolveReference(const PerplexityCommand& command,
   ModelOptions model = {.source = {.model = command.reference}, .engine = command.model.engine};
   model.engine.quantization.clear();
   model.engine.fp8_kv_cache = false;
-  ABSL_ASSIGN_OR_RETURN(const EngineOptions engine, ResolveEngineOptions(model));
+  ABSL_ASSIGN_OR_RETURN(EngineOptions engine, ResolveEngineOptions(model));
   ABSL_ASSIGN_OR_RETURN(const ModelSpec spec, ReadModelSpec(engine.model_folder));
   if (spec.vocab_size != vocab_size) {
     return absl::InvalidArgumentError(absl::StrCat("its vocabulary has ", spec.vocab_size,

@@ -63,6 +63,7 @@ absl::Status CheckFlags(const QuantizeCommand& command, const Method& method) {
   if (command.group_size.value_or(0) % 32 != 0) {
     return absl::InvalidArgumentError("--group-size must be a multiple of 32");
   }
+  if (command.damping && method.algorithm != Algorithm::kE8p) return refuse("--damping");
   if (!command.scale_rule.empty() && method.format != NumberFormat::kNvfp4) {
     return refuse("--scale-rule");
   }
@@ -178,6 +179,7 @@ absl::Status Run(const QuantizeCommand& command) {
                              .method = *std::ranges::find(Methods(), command.method, &Method::name),
                              .group_size = command.group_size,
                              .on_progress = ProgressLog()};
+  options.damping = static_cast<float>(command.damping.value_or(options.damping));
   if (!command.scale_rule.empty()) {
     options.scale_rule =
         static_cast<ScaleRule>(std::ranges::find(kScaleRules, command.scale_rule) - kScaleRules);

@@ -23,6 +23,7 @@ struct QuantizeCommand {
   std::optional<int> group_size;
   // One of ScaleRuleNames, or empty.
   std::string scale_rule;
+  std::optional<double> damping;
   double max_shard_size = 5;  // In GB.
   bool overwrite = false;
   bool json = false;

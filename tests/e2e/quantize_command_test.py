@@ -188,6 +188,7 @@ def test_a_bad_text_is_refused(text, message, model, tmp_path):
         (("rtn", "--group-size", 128), "down_proj has 192 inputs, and --group-size 128 needs"),
         (("rtn", "--group-size", 48), "multiple of 32"),
         (("nvfp4", "--group-size", 32), "--group-size does not apply"),
+        (("fp8", "--damping", 1), "--damping does not apply"),
         (("mxfp4", "--scale-rule", "mse"), "--scale-rule does not apply"),
     ],
 )

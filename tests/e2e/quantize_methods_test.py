@@ -286,6 +286,15 @@ def test_e8p_moves_its_errors_to_where_the_inputs_are_small(e8p, plain, text):
         assert figures["bits_per_weight"] < 2.15
 
 
+def test_e8p_without_feedback_loses_under_a_tenth_of_gaussian_weights(
+    plain, source, text, tmp_path
+):
+    quantize(source, tmp_path, "e8p", *calibration(text), "--damping", 1000)
+    for name, module in quantized_modules(read_tensors(tmp_path)).items():
+        weight = plain.get_submodule(name).weight
+        assert (decode(module) - weight).square().sum() < 0.1 * weight.square().sum(), name
+
+
 def as_other_producers_may(tensors: dict, config: dict) -> None:
     """Real multipliers, a scale for each row, and sides whose signs are merged away."""
     generator = torch.Generator().manual_seed(0)

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status_matchers.h"
+#include "gmock/gmock.h"
 #include "kernels/float16.h"
 #include "kernels/formats/e8p_codebook.h"
 #include "kernels/formats/encoding.h"
@@ -235,7 +236,8 @@ TEST_P(QuantizerTest, RoundsEachWeightToItsNearestLevel) {
                                   Rounding{kNvfp4, 16, ScaleRule::kStatic6, 1e4},
                                   Rounding{kNvfp4, 16, ScaleRule::kStatic4, 1e4}}) {
     const int size = rounding.group_size;
-    const std::vector<float> limits = random_.Floats(5 * 192 / size, 0.05F, 0.8F);
+    std::vector<Clip> limits(5 * 192 / size);
+    for (Clip& clip : limits) clip = {0.8F + random_.Normal() / 20, 0.8F + random_.Normal() / 20};
     const DeviceArray clips(backend(), limits);
     const RoundedMatrix got = Round(
         weights, {.rounding = rounding, .col_scales = col_scales.data(), .clips = clips.data()});
@@ -244,13 +246,12 @@ TEST_P(QuantizerTest, RoundsEachWeightToItsNearestLevel) {
       for (int i = 0, at = group * size; i < size; ++i, ++at) {
         values[i] = double{weights.values[at]} * scales[at % 192];
       }
-      const auto [low, high] = std::ranges::minmax(values);
-      const double peak = limits[group] * std::max(-low, high);
-      CheckStep(rounding, got.steps[group], got.extras[group], std::clamp(low, -peak, 0.0),
-                std::clamp(high, 0.0, peak));
+      const double low = std::min(std::ranges::min(values), 0.0) * limits[group].low;
+      const double high = std::max(std::ranges::max(values), 0.0) * limits[group].high;
+      CheckStep(rounding, got.steps[group], got.extras[group], low, high);
       const auto levels = LevelsOf(rounding.format, got.steps[group], got.extras[group]);
       for (int i = 0, at = group * size; i < size; ++i, ++at) {
-        const auto distance = [x = std::clamp(values[i], -peak, peak)](double level) {
+        const auto distance = [x = std::clamp(values[i], low, high)](double level) {
           return std::abs(level - x);
         };
         const double level = levels.at(got.codes[at]);
@@ -293,12 +294,15 @@ TEST_P(QuantizerTest, PacksCodes) {
 
 TEST_P(QuantizerTest, KeepsTheFirstOfTheLeastLosses) {
   const DeviceArray<float> least(backend(), 3);
-  const DeviceArray<float> choices(backend(), 3);
+  const DeviceArray<Clip> choices(backend(), 3);
   const DeviceArray<float> losses(backend(), {5, 5, 5, 4, 5, 6});
-  ops().Run(KeepLeastArgs{least.data(), choices.data(), losses.data(), 1, 3, /*is_first=*/true});
-  ops().Run(KeepLeastArgs{least.data(), choices.data(), losses.data() + 3, 2, 3});
+  ops().Run(
+      KeepLeastArgs{least.data(), choices.data(), losses.data(), {1, 1}, 3, /*is_first=*/true});
+  ops().Run(KeepLeastArgs{least.data(), choices.data(), losses.data() + 3, {2, 3}, 3});
   EXPECT_EQ(least.Read(), (std::vector<float>{4, 5, 5}));
-  EXPECT_EQ(choices.Read(), (std::vector<float>{2, 1, 1}));
+  using ::testing::FieldsAre;
+  EXPECT_THAT(choices.Read(),
+              testing::ElementsAre(FieldsAre(2, 3), FieldsAre(1, 1), FieldsAre(1, 1)));
 }
 
 TEST_P(QuantizerTest, DividesByAPivot) {

@@ -18,18 +18,21 @@ using Scales = std::vector<float>;
 
 constexpr int kNumStrengths = 20;
 // A channel that the text leaves idle may be busy with another text.
-constexpr double kLeastRelativeEnergy = 1e-4;
+constexpr double kLeastRelativeEnergy = 1e-3;
 
-// Each channel's energy over the mean. Channels that must share a scale get their average.
+// Each channel's energy over the median. Channels that must share a scale get their average.
 std::vector<double> Normalize(std::vector<double> energies, const Producer& producer) {
   if (!producer.module.empty()) {
     std::vector<double> of_row(producer.module_rows);
     for (size_t i = 0; i < energies.size(); ++i) of_row[producer.row_of_channel[i]] += energies[i];
     for (size_t i = 0; i < energies.size(); ++i) energies[i] = of_row[producer.row_of_channel[i]];
   }
-  const double mean = std::reduce(energies.begin(), energies.end()) / std::ssize(energies);
-  for (double& energy : energies)
-    energy = mean > 0 ? std::max(energy / mean, kLeastRelativeEnergy) : 1;
+  std::vector<double> sorted = energies;
+  std::ranges::sort(sorted);
+  const double median = sorted[sorted.size() / 2];
+  for (double& energy : energies) {
+    energy = median > 0 ? std::max(energy / median, kLeastRelativeEnergy) : 1;
+  }
   return energies;
 }
 
@@ -138,8 +141,7 @@ class LayerQuantizer {
     Scales& of_rows = adjustments_.row_scales[producer.module];
     of_rows.assign(producer.module_rows, 1);
     for (size_t i = 0; i < scales.size(); ++i) of_rows[producer.row_of_channel[i]] = 1 / scales[i];
-    return RewriteIfPresent(producer.module + ".bias",
-                            [&](int64_t row, float bias) { return bias * of_rows.at(row); });
+    return ScaleIfPresent(producer.module + ".bias", of_rows, 1);
   }
 
   // The new gains are rounded to their type, so the scales become the ones that they undo exactly.
@@ -155,20 +157,24 @@ class LayerQuantizer {
       scales[i] = std::isnormal(scale) ? scale : 1;
       return std::isnormal(scale) ? rounded : stored;
     }));
-    ABSL_RETURN_IF_ERROR(RewriteIfPresent(
-        producer.norm + ".bias", [&](int64_t i, float bias) { return bias / scales.at(i); }));
+    ABSL_RETURN_IF_ERROR(ScaleIfPresent(producer.norm + ".bias", scales, -1));
     for (const std::string& reader : producer.plain_readers) {
-      ABSL_RETURN_IF_ERROR(RewriteIfPresent(reader + ".weight", [&](int64_t i, float weight) {
-        return weight * scales[i % scales.size()];
-      }));
+      ABSL_RETURN_IF_ERROR(ScaleIfPresent(reader + ".weight", scales, 1));
     }
     return absl::OkStatus();
   }
 
-  absl::Status RewriteIfPresent(const std::string& name,
-                                absl::FunctionRef<float(int64_t, float)> edit) {
+  // Multiplies each of the tensor's rows by a power of the scales.
+  absl::Status ScaleIfPresent(const std::string& name, const Scales& scales, float power) {
     const StoredTensor* tensor = writer_.source().Find(name);
-    return tensor == nullptr ? absl::OkStatus() : writer_.Rewrite(*tensor, edit);
+    if (tensor == nullptr) return absl::OkStatus();
+    if (!PlainType(*tensor) || tensor->shape.empty() ||
+        tensor->shape.back() != std::ssize(scales)) {
+      return absl::InvalidArgumentError("tensor " + name + " does not suit its module");
+    }
+    return writer_.Rewrite(*tensor, [&](int64_t i, float value) {
+      return value * std::pow(scales[i % scales.size()], power);
+    });
   }
 
   const Rounding rounding_;

@@ -15,6 +15,8 @@ namespace {
 constexpr int kCpuBatchTokens = 512;
 constexpr int kGpuBatchTokens = 8192;
 constexpr int kMaxBatchSeqs = 256;
+// Beyond this, a token's part in a Gram matrix grows only as the root of its energy.
+constexpr float kMostEnergyOverMedian = 9;
 
 // The projection that stands for all those with the same input.
 Projection FirstReader(Projection projection) {
@@ -23,6 +25,14 @@ Projection FirstReader(Projection projection) {
 }
 
 Matrix MatrixOf(const View& view) { return {view.data, view.dtype, view.rows, view.cols}; }
+
+float FiniteMedian(std::vector<float> values) {
+  std::erase_if(values, [](float value) { return !std::isfinite(value); });
+  if (values.empty()) return 0;
+  const auto middle = values.begin() + std::ssize(values) / 2;
+  std::ranges::nth_element(values, middle);
+  return *middle;
+}
 
 template <typename Function>
 std::vector<int32_t> Tabulate(int count, Function function) {
@@ -123,7 +133,7 @@ absl::Status Calibration::Observe(const ProjectionInput& input, int first_token)
   if (gram.data == nullptr && layer_bench_) {
     ABSL_ASSIGN_OR_RETURN(gram, layer_bench_->Zeros(input.in.cols, input.in.cols));
   }
-  return AddToGram(gram, input.in, nullptr);
+  return AddToGram(gram, input.in, {});
 }
 
 void Calibration::KeepRoutes(const ProjectionInput& input, int first_token) {
@@ -139,12 +149,23 @@ void Calibration::KeepRoutes(const ProjectionInput& input, int first_token) {
   }
 }
 
-// `weights` multiply the rows, and are optional.
-absl::Status Calibration::AddToGram(const View& gram, const Matrix& inputs, const float* weights) {
+// A few tokens, such as a text's first, have inputs a thousand times the usual size. All others
+// attend to them, so their errors matter, but at full size they would drown the rest of the text.
+absl::Status Calibration::AddToGram(const View& gram, const Matrix& inputs,
+                                    std::span<const float> weights) {
   Workbench scratch(bench_.device());
   ABSL_ASSIGN_OR_RETURN(const View room, scratch.Empty(limits_.max_num_tokens, inputs.cols));
+  ABSL_ASSIGN_OR_RETURN(float* row_scales, scratch.Array<float>(limits_.max_num_tokens));
   const View floats = room.Rows(0, inputs.rows);
-  scratch.Run(CopyArgs{.out = floats, .in = View::Of(inputs), .row_scales = weights});
+  scratch.Run(CopyArgs{floats, View::Of(inputs)});
+  ABSL_ASSIGN_OR_RETURN(std::vector<float> scales, scratch.RowDots(floats, floats));
+  const float most = kMostEnergyOverMedian * FiniteMedian(scales);
+  for (size_t row = 0; row < scales.size(); ++row) {
+    const float limit = most > 0 && scales[row] > most ? std::pow(most / scales[row], 0.25F) : 1;
+    scales[row] = limit * (weights.empty() ? 1 : weights[row]);
+  }
+  scratch.Write(row_scales, scales);
+  scratch.Run(CopyArgs{.out = floats, .in = floats, .row_scales = row_scales});
   scratch.Multiply({.out = gram,
                     .left = floats.Transposed(),
                     .right = floats,
@@ -168,10 +189,8 @@ absl::StatusOr<View> Calibration::ExpertGram(const Site& up, Workbench& bench) {
   ABSL_ASSIGN_OR_RETURN(const View bare, scratch.Empty(most, 2 * width, hidden_.dtype));
   ABSL_ASSIGN_OR_RETURN(const View out, scratch.Empty(most, width, hidden_.dtype));
   ABSL_ASSIGN_OR_RETURN(int32_t* tokens, scratch.Array<int32_t>(hidden_.rows));
-  ABSL_ASSIGN_OR_RETURN(float* weights, scratch.Array<float>(hidden_.rows));
   const Routed& routed = routed_[up.expert];
   scratch.Write(tokens, routed.tokens);
-  scratch.Write(weights, routed.weights);
   absl::Status status;
   for (int first = 0; first < std::ssize(routed.tokens); first += most) {
     const int count = std::min<int>(most, std::ssize(routed.tokens) - first);
@@ -183,7 +202,8 @@ absl::StatusOr<View> Calibration::ExpertGram(const Site& up, Workbench& bench) {
                     .activation = spec_.activation,
                     .gated = true,
                     .scratch = bare.data});
-    status.Update(AddToGram(gram, MatrixOf(out).Top(count), weights + first));
+    status.Update(
+        AddToGram(gram, MatrixOf(out).Top(count), std::span(routed.weights).subspan(first)));
   }
   backend.Synchronize();  // Before the weight is freed.
   ABSL_RETURN_IF_ERROR(status);

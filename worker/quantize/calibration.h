@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -55,7 +56,8 @@ class Calibration {
   std::pair<Batch, Matrix> BatchAt(int first) const;
   absl::Status Observe(const ProjectionInput& input, int first_token);
   void KeepRoutes(const ProjectionInput& input, int first_token);
-  absl::Status AddToGram(const View& gram, const Matrix& inputs, const float* weights);
+  // `weights` multiply the rows, if there are any.
+  absl::Status AddToGram(const View& gram, const Matrix& inputs, std::span<const float> weights);
   absl::StatusOr<View> ExpertGram(const Site& up, Workbench& bench);
 
   const ModelSpec& spec_;

@@ -18,8 +18,6 @@ namespace {
 
 // A rotation is two products with small matrices, which this keeps of about equal order.
 constexpr int kMaxChunk = 128;
-// This part of the Gram matrix's mean diagonal is added to it, so that it can be factored.
-constexpr float kDamping = 0.01F;
 // The root mean squares of the weights that are tried, in the codebook's units. The first is the
 // best for plain rounding; errors that are fed back need more room.
 constexpr float kSpreads[] = {1.03F, 0.9F, 0.78F};
@@ -124,8 +122,8 @@ struct InputBasis {
   View lower;
 };
 
-absl::StatusOr<InputBasis> MakeBasis(const InputGroup& group, const View& gram, uint64_t seed,
-                                     Workbench& bench) {
+absl::StatusOr<InputBasis> MakeBasis(const InputGroup& group, const View& gram, float damping,
+                                     uint64_t seed, Workbench& bench) {
   const int size = gram.rows;
   InputBasis basis = {.side = RandomE8pSide(size, seed)};
   ABSL_ASSIGN_OR_RETURN(basis.gram, bench.Empty(size, size));
@@ -137,7 +135,7 @@ absl::StatusOr<InputBasis> MakeBasis(const InputGroup& group, const View& gram, 
                         ReadGramDiagonal(basis.gram, group, bench.device()));
   const auto mean =
       static_cast<float>(std::accumulate(diagonal.begin(), diagonal.end(), 0.0) / size);
-  for (float& value : diagonal) value += mean > 0 ? kDamping * mean : 1;
+  for (float& value : diagonal) value += mean > 0 ? damping * mean : 1;
   Workbench scratch(bench.device());
   ABSL_ASSIGN_OR_RETURN(float* damped, scratch.Upload(diagonal));
   ABSL_ASSIGN_OR_RETURN(const View reduced, scratch.Empty(size, size));
@@ -215,14 +213,14 @@ absl::Status QuantizeModule(const Module& module, const InputBasis& basis, uint6
 
 }  // namespace
 
-absl::Status QuantizeToE8p(const LayerOutline& outline, uint64_t seed, Calibration& calibration,
-                           Device& device, ModelWriter& writer) {
+absl::Status QuantizeToE8p(const LayerOutline& outline, float damping, uint64_t seed,
+                           Calibration& calibration, Device& device, ModelWriter& writer) {
   uint64_t num_sides = 0;
   for (const InputGroup& group : outline) {
     Workbench bench(device);
     ABSL_ASSIGN_OR_RETURN(const View gram, calibration.GramOf(group, outline, bench));
     ABSL_ASSIGN_OR_RETURN(const InputBasis basis,
-                          MakeBasis(group, gram, SplitMix(seed, num_sides++), bench));
+                          MakeBasis(group, gram, damping, SplitMix(seed, num_sides++), bench));
     for (const Site& site : group.sites) {
       for (const Module& module : site.modules) {
         ABSL_RETURN_IF_ERROR(

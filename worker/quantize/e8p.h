@@ -12,9 +12,9 @@
 
 namespace baton {
 
-// Writes the matrices of the layer that `calibration` ran last, as QuIP-for-all has them. `seed`
-// decides the rotations.
-absl::Status QuantizeToE8p(const LayerOutline& outline, uint64_t seed, Calibration& calibration,
-                           Device& device, ModelWriter& writer);
+// Writes the matrices of the layer that `calibration` ran last, as QuIP-for-all has them. `damping`
+// times a Gram matrix's mean diagonal is added to it, and `seed` decides the rotations.
+absl::Status QuantizeToE8p(const LayerOutline& outline, float damping, uint64_t seed,
+                           Calibration& calibration, Device& device, ModelWriter& writer);
 
 }  // namespace baton

@@ -195,7 +195,8 @@ class Quantizer {
     }
     const LayerOutline& outline = source_.layers[layer];
     if (options_.method.algorithm == Algorithm::kE8p) {
-      return QuantizeToE8p(outline, /*seed=*/layer, calibration_, device_, writer_);
+      return QuantizeToE8p(outline, options_.damping, /*seed=*/layer, calibration_, device_,
+                           writer_);
     }
     return QuantizeWithAwq(outline, rounding_, source_.spec.gain_offset, calibration_, device_,
                            writer_);

@@ -43,7 +43,8 @@ struct QuantizeOptions {
   // For integers. Unset is the method's, or the largest smaller one that divides every width.
   std::optional<int> group_size;
   ScaleRule scale_rule = ScaleRule::kMse;
-  CalibrationText text;  // For the methods that need one.
+  float damping = 0.01F;  // See e8p.h.
+  CalibrationText text;   // For the methods that need one.
   // Hears often how many layers are done. An error ends the work, and leaves nothing behind.
   std::function<absl::Status(int num_done, int num_layers)> on_progress;
 };

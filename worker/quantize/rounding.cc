@@ -8,8 +8,22 @@
 namespace baton {
 namespace {
 
-constexpr int kNumClips = 10;
-constexpr float kClipStep = 0.05F;
+// No clipping comes first. Integers have a zero point, so their two ends are clipped apart.
+std::vector<Clip> ClipsToTry(NumberFormat format) {
+  std::vector<Clip> clips;
+  if (format != NumberFormat::kInt4) {
+    for (int step = 0; step < 10; ++step) {
+      const float part = 1 - 0.05F * static_cast<float>(step);
+      clips.push_back({part, part});
+    }
+    return clips;
+  }
+  constexpr float kParts[] = {1, 0.95F, 0.9F, 0.85F, 0.78F, 0.7F, 0.58F};
+  for (const float low : kParts) {
+    for (const float high : kParts) clips.push_back({low, high});
+  }
+  return clips;
+}
 
 // Attention multiplies queries by keys, so their own errors say little about its output's.
 bool MayClip(const Site& site, const Module& module) {
@@ -22,19 +36,20 @@ bool MayClip(const Site& site, const Module& module) {
 
 // For each group, the clip with the least error in that group's term of the output. `args` has room
 // for the errors.
-absl::StatusOr<const float*> SearchClips(RoundArgs args, const View& gram, Workbench& bench) {
+absl::StatusOr<const Clip*> SearchClips(RoundArgs args, const View& gram, Workbench& bench) {
   const View& weights = args.weights;
   const int size = args.rounding.group_size;
   const int groups = weights.cols / size;
-  ABSL_ASSIGN_OR_RETURN(const View clips, bench.Empty(weights.rows, groups));
+  ABSL_ASSIGN_OR_RETURN(Clip * clips, bench.Array<Clip>(int64_t{weights.rows} * groups));
   Workbench scratch(bench.device());
   ABSL_ASSIGN_OR_RETURN(const View product, scratch.Empty(weights.rows, weights.cols));
   ABSL_ASSIGN_OR_RETURN(const View losses, scratch.Empty(weights.rows, groups));
   ABSL_ASSIGN_OR_RETURN(const View least, scratch.Empty(weights.rows, groups));
   View errors = weights;
   errors.data = args.errors;
-  for (int step = 0; step < kNumClips; ++step) {
-    args.clip = 1 - kClipStep * static_cast<float>(step);
+  bool is_first = true;
+  for (const Clip clip : ClipsToTry(args.rounding.format)) {
+    args.clip = clip;
     bench.Run(args);
     bench.Multiply({.out = product.Cols(0, size),
                     .left = errors.Cols(0, size),
@@ -45,10 +60,10 @@ absl::StatusOr<const float*> SearchClips(RoundArgs args, const View& gram, Workb
                     .left_step = size,
                     .right_step = gram.Index(size, size)});
     bench.Run(DotArgs{losses, errors, product});
-    bench.Run(KeepLeastArgs{least.floats(), clips.floats(), losses.floats(), args.clip,
-                            losses.size(), /*is_first=*/step == 0});
+    bench.Run(KeepLeastArgs{least.floats(), clips, losses.floats(), clip, losses.size(), is_first});
+    is_first = false;
   }
-  return clips.floats();
+  return clips;
 }
 
 absl::StatusOr<std::vector<uint32_t>> Pack(PackArgs args, Device& device) {
