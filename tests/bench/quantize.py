@@ -22,7 +22,7 @@ def run(checkpoint: Path, methods: Sequence[str] = ("nvfp4", "awq")) -> None:
     """`checkpoint` is a plain model's folder. Each copy is written beside it, and removed."""
     for method in methods:
         with tempfile.TemporaryDirectory(dir=checkpoint.parent) as name:
-            command = [baton_binary(), "quantize", checkpoint, Path(name) / "out"]
+            command: list[str | Path] = [baton_binary(), "quantize", checkpoint, Path(name) / "out"]
             command += ["--method", method, "--json", "--log-level", "warning"]
             if method.startswith(("awq", "e8p")):
                 # Random letters give any tokenizer at least a token for every four.

@@ -9,6 +9,7 @@ The packages are too heavy to install for every test run. On a CPU:
     python -m tests.worker.quantize.check_with_peers autoawq OUT
 """
 
+import math
 import re
 import sys
 from pathlib import Path
@@ -19,13 +20,18 @@ from tests.support.dequantizers import decode, nibbles, quantized_modules, read_
 
 
 def check_autoawq(folder: Path) -> None:
-    from awq import AutoAWQForCausalLM
+    from awq.models._config import AwqConfig
+    from awq.modules.linear.gemm import WQLinear_GEMM
     from awq.utils.packing_utils import dequantize_gemm
 
-    model = AutoAWQForCausalLM.from_quantized(str(folder), fuse_layers=False, device_map="cpu")
+    # Its loader of whole models needs a GPU.
+    config = AwqConfig.from_pretrained(str(folder))
+    assert (config.version, config.zero_point) == ("gemm", True)
     modules = quantized_modules(read_tensors(folder))
     for name, module in modules.items():
-        layer = model.model.get_submodule(name)
+        rows, cols = decode(module).shape
+        layer = WQLinear_GEMM(config.w_bit, config.q_group_size, cols, rows, False, "cpu")
+        layer.load_state_dict(module)
         theirs = dequantize_gemm(
             layer.qweight, layer.qzeros, layer.scales.float(), layer.w_bit, layer.group_size
         )
@@ -38,7 +44,7 @@ def check_compressed_tensors(folder: Path) -> None:
 
     model, report = AutoModelForCausalLM.from_pretrained(
         folder,
-        quantization_config=CompressedTensorsConfig(run_compressed=False),
+        quantization_config=CompressedTensorsConfig(dequantize=True),
         output_loading_info=True,
     )
     assert not any(report.values()), report
@@ -69,8 +75,12 @@ def check_fouroversix(folder: Path, source: str, rule: str) -> None:
         differs |= scales.float().flatten() != module["weight_scale"].float().flatten()
         num_blocks += len(differs)
         num_different += int(differs.sum())
-    print(f"{num_different} of {num_blocks} blocks differ from those of fouroversix")
-    assert num_different < 1e-3 * num_blocks, "more than ties explain"
+        theirs = module | {"weight_packed": codes, "weight_scale": scales.view(len(codes), -1)}
+        order = {"mae": 1, "abs_max": math.inf}.get(rule, 2)
+        errors = (decode(each) - weights[f"{name}.weight"] for each in (module, theirs))
+        losses = [error.view(-1, 16).norm(order, 1) for error in errors]
+        torch.testing.assert_close(*losses, rtol=1e-5, atol=0, msg=name)
+    print(f"{num_different} of {num_blocks} blocks differ from fouroversix's, and all are ties")
 
 
 if __name__ == "__main__":
