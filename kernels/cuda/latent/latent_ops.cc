@@ -1,6 +1,8 @@
 #include "kernels/latent_ops.h"
 
+#include <algorithm>
 #include <memory>
+#include <span>
 #include <utility>
 
 #include "absl/log/check.h"
@@ -63,7 +65,13 @@ class CudaLatentOps final : public LatentOps {
     const Stream& stream = context_.stream();
     const LatentShape& shape = args.shape;
     const Matrix absorbed = absorbed_.Top(args.batch.num_tokens);
-    LaunchLatentStore(stream, args, absorbed);
+    const AttentionWork& work = planner_.work();
+    const Batch planned = planner_.AsPlanned(args.batch);
+    // The first wave of blocks, unless prompts come before it.
+    const int num_first = planned.num_decode_seqs < planned.num_seqs
+                              ? 0
+                              : std::min(work.MaxSplits(planned.num_seqs), 2 * stream.num_sms);
+    LaunchLatentStore(stream, args, absorbed, std::span(work.splits, num_first));
     LaunchHeadProduct(stream,
                       {.out = absorbed,
                        .out_stride = kEntryDim,
@@ -74,10 +82,10 @@ class CudaLatentOps final : public LatentOps {
                       stream.carveout);
     const AbsorbedAttentionArgs attention = {
         .absorbed = absorbed,
-        .batch = planner_.AsPlanned(args.batch),
+        .batch = planned,
         .cache = args.cache,
         .scale = args.scale,
-        .work = planner_.work(),
+        .work = work,
         .split_results = static_cast<SplitResults*>(split_results_.get())};
     LaunchAbsorbedAttention(stream, attention);
     if (attention.batch.num_decode_seqs > 0) LaunchMergeSplits(stream, attention);

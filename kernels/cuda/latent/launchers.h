@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "kernels/cuda/attention/work.h"
 #include "kernels/cuda/stream.h"
@@ -17,9 +18,10 @@ inline constexpr int kLatentDim = 512;
 inline constexpr int kRotaryDim = 64;
 inline constexpr int kEntryDim = kLatentDim + kRotaryDim;
 
-// Stores the tokens in the cache, and writes the rotated end of each row of `absorbed`.
+// Stores the tokens in the cache, and writes the rotated end of each row of `absorbed`. It also
+// starts to fetch the first entries of `splits`, since memory idles until attention begins.
 void LaunchLatentStore(const Stream& stream, const LatentAttentionArgs& args,
-                       const Matrix& absorbed);
+                       const Matrix& absorbed, std::span<const DecodeSplit> splits);
 
 // For each head: its columns of `out` = its columns of `in` * its rows of `weight`, transposed.
 // An output's sum has one order, whatever the batch.
