@@ -30,6 +30,7 @@ QUANTIZATIONS = {
     "w4a16": "bfloat16",
     "q4_k_m": "bfloat16",
     "nvfp4": "bfloat16",
+    "mxfp4": "bfloat16",
     "fp8": "bfloat16",
     "e8p": "float16",
 }
