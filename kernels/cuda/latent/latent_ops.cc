@@ -1,8 +1,6 @@
 #include "kernels/latent_ops.h"
 
-#include <algorithm>
 #include <memory>
-#include <span>
 #include <utility>
 
 #include "absl/log/check.h"
@@ -65,13 +63,7 @@ class CudaLatentOps final : public LatentOps {
     const Stream& stream = context_.stream();
     const LatentShape& shape = args.shape;
     const Matrix absorbed = absorbed_.Top(args.batch.num_tokens);
-    const AttentionWork& work = planner_.work();
-    const Batch planned = planner_.AsPlanned(args.batch);
-    // The first wave of blocks, unless prompts come before it.
-    const int num_first = planned.num_decode_seqs < planned.num_seqs
-                              ? 0
-                              : std::min(work.MaxSplits(planned.num_seqs), 2 * stream.num_sms);
-    LaunchLatentStore(stream, args, absorbed, std::span(work.splits, num_first));
+    LaunchLatentStore(stream, args, absorbed);
     LaunchHeadProduct(stream,
                       {.out = absorbed,
                        .out_stride = kEntryDim,
@@ -82,10 +74,10 @@ class CudaLatentOps final : public LatentOps {
                       stream.carveout);
     const AbsorbedAttentionArgs attention = {
         .absorbed = absorbed,
-        .batch = planned,
+        .batch = planner_.AsPlanned(args.batch),
         .cache = args.cache,
         .scale = args.scale,
-        .work = work,
+        .work = planner_.work(),
         .split_results = static_cast<SplitResults*>(split_results_.get())};
     LaunchAbsorbedAttention(stream, attention);
     if (attention.batch.num_decode_seqs > 0) LaunchMergeSplits(stream, attention);

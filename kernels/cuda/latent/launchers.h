@@ -6,7 +6,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 
 #include "kernels/cuda/attention/work.h"
 #include "kernels/cuda/stream.h"
@@ -18,10 +17,9 @@ inline constexpr int kLatentDim = 512;
 inline constexpr int kRotaryDim = 64;
 inline constexpr int kEntryDim = kLatentDim + kRotaryDim;
 
-// Stores the tokens in the cache, and writes the rotated end of each row of `absorbed`. It also
-// starts to fetch the first entries of `splits`, since memory idles until attention begins.
+// Stores the tokens in the cache, and writes the rotated end of each row of `absorbed`.
 void LaunchLatentStore(const Stream& stream, const LatentAttentionArgs& args,
-                       const Matrix& absorbed, std::span<const DecodeSplit> splits);
+                       const Matrix& absorbed);
 
 // For each head: its columns of `out` = its columns of `in` * its rows of `weight`, transposed.
 // An output's sum has one order, whatever the batch.

@@ -9,22 +9,12 @@ namespace baton::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-// Of each split; together a third of an H100's L2.
-constexpr int kPrefetchedBlocks = 4;
 
 // A lane holds one vector from each half of what it normalises or rotates.
 constexpr int kHalfLatent = kLatentDim / 2;
 constexpr int kHalfRotary = kRotaryDim / 2;
 constexpr int kLanesPerHead = kHalfRotary / kVectorSize;
 static_assert(kHalfLatent == kWarpSize * kVectorSize);
-
-// Only Hopper can ask for so many bytes at once.
-__device__ void PrefetchToL2([[maybe_unused]] const void* address,
-                             [[maybe_unused]] uint32_t bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
-}
 
 template <typename T>
 __device__ void StoreInCache(const KvCache& cache, int slot, int col, const Floats& x) {
@@ -37,30 +27,12 @@ __device__ void StoreInCache(const KvCache& cache, int slot, int col, const Floa
   }
 }
 
-__device__ void PrefetchSplits(const LatentAttentionArgs& args,
-                               std::span<const DecodeSplit> splits) {
-  const size_t index = LaneIndex() * gridDim.x + blockIdx.x;
-  if (index / kPrefetchedBlocks >= splits.size()) return;
-  const DecodeSplit split = splits.data()[index / kPrefetchedBlocks];
-  if (split.count == 0) return;
-  const int block =
-      split.index * CeilDiv(split.seq_len, split.count * kBlockSize) + index % kPrefetchedBlocks;
-  if (block * kBlockSize >= split.seq_len) return;
-  const size_t bytes = args.cache.block_bytes();
-  PrefetchToL2(static_cast<const char*>(args.cache.data) +
-                   args.batch.block_tables[split.block_table_start + block] * bytes,
-               bytes);
-}
-
-// One block per token. Its first warp normalises the latent, the next rotate, and one more
-// prefetches.
+// One block per token. Its first warp normalises the latent, and the others rotate.
 template <typename T>
-__global__ void __launch_bounds__(kThreads + kWarpSize)
-    LatentStoreKernel(const LatentAttentionArgs args, const Matrix absorbed,
-                      std::span<const DecodeSplit> splits) {
+__global__ void __launch_bounds__(kThreads)
+    LatentStoreKernel(const LatentAttentionArgs args, const Matrix absorbed) {
   LetNextKernelStart();
   WaitForEarlierKernels();
-  if (threadIdx.x >= kThreads) return PrefetchSplits(args, splits);
   const int token = blockIdx.x;
   const int slot = args.batch.slots[token];
   const T* latent = Row<T>(args.latents, token) + args.latent_col;
@@ -107,10 +79,9 @@ __global__ void __launch_bounds__(kThreads + kWarpSize)
 }  // namespace
 
 void LaunchLatentStore(const Stream& stream, const LatentAttentionArgs& args,
-                       const Matrix& absorbed, std::span<const DecodeSplit> splits) {
+                       const Matrix& absorbed) {
   WithElementType(absorbed.dtype, [&]<typename T>(T) {
-    Launch(stream, LatentStoreKernel<T>, {dim3(absorbed.rows), kThreads + kWarpSize}, args,
-           absorbed, splits);
+    Launch(stream, LatentStoreKernel<T>, {dim3(absorbed.rows), kThreads}, args, absorbed);
   });
 }
 
