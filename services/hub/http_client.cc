@@ -125,7 +125,8 @@ absl::StatusOr<Response> HttpClient::SendOnce(const Request& request, const std:
   // A compressed reply would have another length and ETag than the file.
   curl_slist* headers = curl_slist_append(nullptr, "Accept-Encoding: identity");
   const absl::Cleanup free_headers = [&] { curl_slist_free_all(headers); };
-  if (!options_.token.empty() && url.starts_with(Origin(options_.endpoint))) {
+  const bool is_endpoint = url.starts_with(Origin(options_.endpoint));
+  if (!options_.token.empty() && is_endpoint) {
     headers = curl_slist_append(headers, ("Authorization: Bearer " + options_.token).c_str());
   }
   if (request.offset > 0) {
@@ -160,6 +161,8 @@ absl::StatusOr<Response> HttpClient::SendOnce(const Request& request, const std:
   const CURLcode code = curl_easy_perform(curl);
   ABSL_RETURN_IF_ERROR(transfer.status);
   if (code != CURLE_OK) return TransportError(code, url, detail.data());
+  transfer.response.origin = Origin(url);
+  transfer.response.is_from_endpoint = is_endpoint;
   return std::move(transfer.response);
 }
 

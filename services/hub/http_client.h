@@ -19,6 +19,9 @@ struct Response {
   // `name` is in lower case. Empty if absent.
   std::string_view Header(const std::string& name) const;
 
+  // Where it came from, after any redirects: "https://host/".
+  std::string origin;
+  bool is_from_endpoint = false;
   int status = 0;
   std::map<std::string, std::string> headers;
   // Unless it went to Request::on_body.

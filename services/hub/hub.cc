@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -36,9 +37,10 @@ constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kWeightIndex = "model.safetensors.index.json";
 constexpr const char* kOptionalFiles[] = {
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja", "chat_template.json",
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja",
     // Where some quantizers describe their work, in place of config.json.
-    "quantize_config.json", "quant_config.json", "hf_quant_config.json"};
+    "quantize_config.json", "quant_config.json", "quantization_config.json",
+    "hf_quant_config.json"};
 // Without one of these in sight, a model that lacks tokenizer.json would seem to need no tokenizer.
 constexpr const char* kOtherTokenizers[] = {"tokenizer.model", "vocab.json", "tekken.json"};
 
@@ -54,6 +56,11 @@ std::string Environment(std::initializer_list<const char*> names) {
     if (value != nullptr && *value != '\0') return value;
   }
   return "";
+}
+
+bool EnvironmentSwitch(std::initializer_list<const char*> names) {
+  const std::string value = absl::AsciiStrToLower(Environment(names));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
 // No shell expands the "~" in a Dockerfile or a unit file.
@@ -261,6 +268,22 @@ absl::StatusOr<fs::path> Pull(const ModelName& name, const HubOptions& options) 
   return path;
 }
 
+// Another program's download may have left no record of which optional files the hub has. Such a
+// snapshot serves unless the hub will tell, as it does for huggingface_hub.
+absl::StatusOr<fs::path> PullOrKeep(const ModelName& name, HubOptions options) {
+  std::optional<fs::path> cached = FindInCache(name, options, Unknown::kIsAbsent);
+  if (!cached.has_value()) return Pull(name, options);
+  options.longest_pause = {};
+  absl::StatusOr<fs::path> pulled = Pull(name, options);
+  const absl::Status& status = pulled.status();
+  if (!absl::IsUnavailable(status) && !absl::IsPermissionDenied(status) &&
+      !absl::IsNotFound(status)) {
+    return pulled;
+  }
+  LOG(WARNING) << "Using the cached " << name.repo << " as it is: " << status.message();
+  return *std::move(cached);
+}
+
 }  // namespace
 
 HubOptions HubOptions::FromEnvironment() {
@@ -277,9 +300,8 @@ HubOptions HubOptions::FromEnvironment() {
     token = hub::ReadFile(EnvironmentPath({"HF_TOKEN_PATH"}, home / "token")).value_or("");
   }
   options.token = absl::StripAsciiWhitespace(absl::StripPrefix(token, "\xEF\xBB\xBF"));
-  const std::string offline =
-      absl::AsciiStrToLower(Environment({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
-  options.offline = offline == "1" || offline == "on" || offline == "yes" || offline == "true";
+  if (EnvironmentSwitch({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) options.token.clear();
+  options.offline = EnvironmentSwitch({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
   options.ca_bundle = Environment({"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"});
   for (const char* bundle : kCaBundles) {
     if (options.ca_bundle.empty() && Exists(bundle)) options.ca_bundle = bundle;
@@ -306,11 +328,7 @@ absl::StatusOr<fs::path> ResolveModel(std::string_view model, const HubOptions& 
   }
   if (options.refresh) return Pull(name, options);
   if (auto cached = FindInCache(name, options, Unknown::kMayExist)) return *std::move(cached);
-  absl::StatusOr<fs::path> pulled = Pull(name, options);
-  if (absl::IsUnavailable(pulled.status())) {
-    if (auto cached = FindInCache(name, options, Unknown::kIsAbsent)) return *std::move(cached);
-  }
-  return pulled;
+  return PullOrKeep(name, options);
 }
 
 }  // namespace baton

@@ -28,8 +28,9 @@ struct DownloadProgress {
 
 struct HubOptions {
   // Fills the first six fields as huggingface_hub does, from HF_HUB_CACHE, HF_HOME,
-  // XDG_CACHE_HOME, HOME, HF_ENDPOINT, HF_TOKEN (else the token file), HF_HUB_OFFLINE,
-  // SSL_CERT_FILE (else CURL_CA_BUNDLE or REQUESTS_CA_BUNDLE) and HF_HUB_DOWNLOAD_TIMEOUT.
+  // XDG_CACHE_HOME, HOME, HF_ENDPOINT, HF_TOKEN (else the token file),
+  // HF_HUB_DISABLE_IMPLICIT_TOKEN, HF_HUB_OFFLINE, SSL_CERT_FILE (else CURL_CA_BUNDLE or
+  // REQUESTS_CA_BUNDLE) and HF_HUB_DOWNLOAD_TIMEOUT.
   static HubOptions FromEnvironment();
 
   std::filesystem::path cache_dir;
@@ -53,6 +54,9 @@ struct HubOptions {
   // Attempts in a row that may fail without progress. The pause between them doubles each time.
   int max_attempts = 5;
   std::chrono::milliseconds first_retry_delay{500};
+  // A server that asks for a longer pause gets no other try. The hub counts requests in windows of
+  // five minutes.
+  std::chrono::seconds longest_pause{310};
 
   // Called on the caller's thread, a few times a second for each file that is not in the cache, and
   // once with bytes_done == bytes_total when that file is complete.
@@ -62,7 +66,8 @@ struct HubOptions {
 // `model` is a path that exists, or a name on the hub: "owner/name", with ":tag" to pick a GGUF
 // model and "@revision" in either order. A path is returned as it is, but for a folder without
 // both config.json and safetensors, which stands for its one GGUF model. A name whose files are all
-// cached is resolved without the network.
+// cached is resolved without the network. So is one that may lack only optional files, if the hub
+// is out of reach or refuses.
 //
 // NOT_FOUND is an unknown model, revision or folder; PERMISSION_DENIED a gated model or a refused
 // token; RESOURCE_EXHAUSTED a full disk; UNAVAILABLE a hub out of reach; DATA_LOSS a wrong

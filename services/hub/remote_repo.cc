@@ -5,9 +5,11 @@
 #include <thread>
 #include <utility>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -17,6 +19,13 @@
 
 namespace baton::hub {
 namespace {
+
+// The hub may cut a longer list of `siblings` short.
+constexpr size_t kMaxSiblings = 1000;
+// Of 1,000 entries each.
+constexpr int kMaxPages = 1000;
+// The hub gives a larger file only through its Xet protocol, but a mirror may not mind.
+constexpr int64_t kMaxHttpFileBytes = 50'000'000'000;
 
 // The server's own words, cut short and safe for a terminal.
 std::string Reason(const Response& response) {
@@ -32,6 +41,43 @@ std::string Unquote(std::string_view etag) {
   return std::string(absl::StripSuffix(etag, "\""));
 }
 
+// From `RateLimit: "api";r=0;t=55`, which has the requests and the seconds that are left of a
+// window, or else from Retry-After. 0 if neither gives a number.
+std::chrono::seconds AskedPause(const Response& response) {
+  int remaining = -1;
+  int seconds = -1;
+  for (std::string_view field : absl::StrSplit(response.Header("ratelimit"), ';')) {
+    field = absl::StripAsciiWhitespace(field);
+    if (int value = 0; field.size() > 2 && absl::SimpleAtoi(field.substr(2), &value)) {
+      if (field.starts_with("r=")) remaining = value;
+      if (field.starts_with("t=")) seconds = value;
+    }
+  }
+  // The window's end is rounded to a second.
+  if (remaining == 0 && seconds >= 0) return std::chrono::seconds(int64_t{seconds} + 1);
+  const bool has_number = absl::SimpleAtoi(response.Header("retry-after"), &seconds);
+  return std::chrono::seconds(has_number ? std::max(seconds, 0) : 0);
+}
+
+// The query of `Link: <URL>; rel="next"`, or nothing on the last page. A mirror passes on the hub's
+// own URL, so the rest of that is of no use.
+std::string NextQuery(const Response& response) {
+  for (const std::string_view link : absl::StrSplit(response.Header("link"), '<')) {
+    const std::string_view url = link.substr(0, link.find('>'));
+    const std::string_view parameters = link.substr(url.size());
+    if (absl::StrContains(parameters, "next") && absl::StrContains(url, '?')) {
+      return std::string(url.substr(url.find('?')));
+    }
+  }
+  return "";
+}
+
+// Empty unless `object` has such a string.
+std::string TextOf(const Json& object, std::string_view key) {
+  const Json* member = FindMember(object, key);
+  return member != nullptr && member->is_string() ? member->get<std::string>() : "";
+}
+
 }  // namespace
 
 RemoteRepo::RemoteRepo(std::string name, const HubOptions& options)
@@ -43,18 +89,36 @@ absl::StatusOr<Listing> RemoteRepo::List(std::string_view revision) {
                         SendWithRetries(request, absl::StrCat("revision ", revision)));
   const std::string what = absl::StrCat("the reply of ", options_.endpoint, " about ", name_);
   ABSL_ASSIGN_OR_RETURN(const Json json, ParseJson(response.body, what));
-  const Json* commit = FindMember(json, "sha");
-  const Json* siblings = FindMember(json, "siblings");
-  if (commit == nullptr || !commit->is_string() || siblings == nullptr ||
-      !IsHex(commit->get<std::string>(), kSha1Digits)) {
-    return absl::FailedPreconditionError(absl::StrCat(what, " lacks a commit or a list of files"));
+  Listing listing{TextOf(json, "sha")};
+  if (!IsHex(listing.commit, kSha1Digits)) {
+    return absl::FailedPreconditionError(absl::StrCat(what, " lacks a commit"));
   }
-  Listing listing{commit->get<std::string>()};
-  for (const Json& sibling : *siblings) {
-    const Json* name = FindMember(sibling, "rfilename");
-    if (name != nullptr && name->is_string()) listing.files.insert(name->get<std::string>());
+  const Json* siblings = FindMember(json, "siblings");
+  if (siblings == nullptr || siblings->empty() || siblings->size() >= kMaxSiblings) {
+    ABSL_ASSIGN_OR_RETURN(listing.files, ListTree(listing.commit));
+  } else {
+    for (const Json& sibling : *siblings) listing.files.insert(TextOf(sibling, "rfilename"));
   }
   return listing;
+}
+
+absl::StatusOr<std::set<std::string>> RemoteRepo::ListTree(const std::string& commit) {
+  const std::string path = absl::StrCat("/api/models/", name_, "/tree/", commit);
+  const std::string what = absl::StrCat("the list of the files of ", name_);
+  std::set<std::string> files;
+  std::string query = "?recursive=true";
+  for (int page = 0; page < kMaxPages; ++page) {
+    ABSL_ASSIGN_OR_RETURN(const Response response,
+                          SendWithRetries({path + query}, "list of files"));
+    ABSL_ASSIGN_OR_RETURN(const Json entries, ParseJson(response.body, what));
+    if (!entries.is_array()) return absl::FailedPreconditionError(what + " is no JSON array");
+    for (const Json& entry : entries) {
+      if (TextOf(entry, "type") == "file") files.insert(TextOf(entry, "path"));
+    }
+    query = NextQuery(response);
+    if (query.empty()) return files;
+  }
+  return absl::FailedPreconditionError(absl::StrCat(what, " has over ", kMaxPages, " pages"));
 }
 
 absl::StatusOr<RemoteFile> RemoteRepo::Describe(const std::string& commit,
@@ -102,11 +166,14 @@ absl::Status RemoteRepo::Read(const RemoteFile& file, int64_t offset, Sink sink)
     if (offset == file.size) return absl::OkStatus();
     return absl::UnavailableError(absl::StrCat("the download of ", file.name, " ended early"));
   };
-  return Retry(attempt, furthest);
+  absl::Status status = Retry(attempt, furthest);
+  if (status.ok() || file.size <= kMaxHttpFileBytes) return status;
+  return {status.code(),
+          absl::StrCat(status.message(), ". The hub gives files over 50 GB only to `hf download ",
+                       name_, "`, whose cache Baton reads")};
 }
 
-absl::Status RemoteRepo::Retry(absl::FunctionRef<absl::Status()> attempt,
-                               const int64_t& progress) const {
+absl::Status RemoteRepo::Retry(absl::FunctionRef<absl::Status()> attempt, const int64_t& progress) {
   int num_failures = 0;
   std::chrono::milliseconds delay = options_.first_retry_delay;
   while (true) {
@@ -116,16 +183,22 @@ absl::Status RemoteRepo::Retry(absl::FunctionRef<absl::Status()> attempt,
       num_failures = 0;
       delay = options_.first_retry_delay;
     }
-    if (!absl::IsUnavailable(status) || ++num_failures >= options_.max_attempts) return status;
-    std::this_thread::sleep_for(delay);
+    const std::chrono::seconds asked = std::exchange(asked_pause_, {});
+    if (!absl::IsUnavailable(status) || ++num_failures >= options_.max_attempts ||
+        asked > options_.longest_pause) {
+      return status;
+    }
+    LOG_IF(WARNING, asked > delay) << "Waiting " << asked.count() << " s: " << status.message();
+    std::this_thread::sleep_for(std::max<std::chrono::milliseconds>(delay, asked));
     delay *= 2;
   }
 }
 
 absl::StatusOr<Response> RemoteRepo::Send(const Request& request, std::string_view what) {
   ABSL_ASSIGN_OR_RETURN(Response response, http_.Send(request));
-  if (response.status >= 400) return Refusal(response, what);
-  return response;
+  if (response.status < 400) return response;
+  asked_pause_ = AskedPause(response);
+  return Refusal(response, what);
 }
 
 absl::StatusOr<Response> RemoteRepo::SendWithRetries(const Request& request,
@@ -147,6 +220,15 @@ absl::Status RemoteRepo::Refusal(const Response& response, std::string_view what
   if (code == "RevisionNotFound" || code == "EntryNotFound") {
     return absl::NotFoundError(absl::StrCat(name_, " has no ", what));
   }
+  const bool may_pass = response.status == 408 || response.status == 429 || response.status >= 500;
+  const auto kind =
+      may_pass ? absl::StatusCode::kUnavailable : absl::StatusCode::kFailedPrecondition;
+  // Such a host never sees the token or the model's name, so neither is at fault.
+  if (!response.is_from_endpoint && code.empty()) {
+    return {kind, absl::StrCat(endpoint, " keeps ", what, " of ", name_, " at ", response.origin,
+                               ", which does not give it", reason,
+                               may_pass ? "" : "; a proxy or firewall may block that host")};
+  }
   // To a stranger, the hub does not tell a private model from one that does not exist.
   if (code == "RepoNotFound" || response.status == 404 ||
       (response.status == 401 && options_.token.empty())) {
@@ -158,9 +240,9 @@ absl::Status RemoteRepo::Refusal(const Response& response, std::string_view what
     return absl::PermissionDeniedError(absl::StrCat(endpoint, " refuses access to ", name_, reason,
                                                     "; check HF_TOKEN and what it may read"));
   }
-  const bool may_pass = response.status == 408 || response.status == 429 || response.status >= 500;
-  return {may_pass ? absl::StatusCode::kUnavailable : absl::StatusCode::kFailedPrecondition,
-          absl::StrCat(endpoint, " does not give ", what, " of ", name_, reason)};
+  const bool is_rationed = response.status == 429 && options_.token.empty();
+  return {kind, absl::StrCat(endpoint, " does not give ", what, " of ", name_, reason,
+                             is_rationed ? "; with HF_TOKEN set, it allows more requests" : "")};
 }
 
 std::string RemoteRepo::FilePath(std::string_view commit, std::string_view name) const {

@@ -2,6 +2,7 @@
 // retried, and the rest are put in words that say what to do. It belongs to one thread.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <set>
 #include <string>
@@ -43,8 +44,10 @@ class RemoteRepo {
   absl::Status Read(const RemoteFile& file, int64_t offset, Sink sink);
 
  private:
+  // Every file of the commit, a page at a time.
+  absl::StatusOr<std::set<std::string>> ListTree(const std::string& commit);
   // Repeats `attempt` while it is UNAVAILABLE. The count starts afresh whenever `progress` grows.
-  absl::Status Retry(absl::FunctionRef<absl::Status()> attempt, const int64_t& progress) const;
+  absl::Status Retry(absl::FunctionRef<absl::Status()> attempt, const int64_t& progress);
   // Sends once, and turns a refusal into a status. `what` is the thing that a 404 would mean.
   absl::StatusOr<Response> Send(const Request& request, std::string_view what);
   absl::StatusOr<Response> SendWithRetries(const Request& request, std::string_view what);
@@ -54,6 +57,8 @@ class RemoteRepo {
   std::string name_;
   const HubOptions& options_;
   HttpClient http_;
+  // What the latest refusal asked for, until Retry takes it.
+  std::chrono::seconds asked_pause_{0};
 };
 
 }  // namespace baton::hub

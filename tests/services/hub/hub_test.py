@@ -5,11 +5,13 @@ import fcntl
 import json
 import random
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
-from tests.services.hub.mock_hub import REPO, MockHub, Reply, sha256
+from tests.services.hub.mock_hub import PAGE_SIZE, REPO, MockHub, Reply, sha256
+from tests.support.commands import FREE_PORTS, error_of
 from tests.support.server import baton_binary
 
 WEIGHTS = random.Random(0).randbytes(300_000)
@@ -198,6 +200,30 @@ def test_a_snapshot_that_may_lack_files_serves_when_the_hub_is_down(hub, client)
     assert len(hub.requests) == 5
 
 
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Reply(401, {"X-Error-Code": "GatedRepo"}),
+        Reply(401),
+        Reply(429, {"Retry-After": "200"}),
+    ],
+    ids=["gated", "private", "rationed"],
+)
+def test_such_a_snapshot_also_serves_at_once_when_the_hub_refuses(hub, client, refusal):
+    folder = client.resolve()
+    (client.repo / ".no_exist").rename(client.repo / "forgotten")
+    hub.requests.clear()
+    hub.tamper = lambda *_: refusal
+    assert client.resolve() == folder
+    assert len(hub.requests) == 1
+
+
+def test_a_long_list_of_files_is_read_page_by_page(hub, client):
+    hub.publish({f"samples/{i}.txt": b"" for i in range(2 * PAGE_SIZE)} | NEEDED)
+    assert contents(client.resolve()) == NEEDED
+    assert [r.to_storage for r in hub.requests if "/tree/" in r.path] == [False] * 3
+
+
 def test_a_broken_connection_resumes_for_as_long_as_it_makes_progress(hub, client):
     tamper_with_weights(hub, cut_after=40_000)
     assert contents(client.resolve()) == NEEDED
@@ -240,6 +266,28 @@ def test_passing_errors_are_retried(hub, client):
     assert contents(client.resolve()) == NEEDED
 
 
+@pytest.mark.parametrize("headers", [{"RateLimit": '"api";r=0;t=0'}, {"Retry-After": "1"}], ids=str)
+def test_a_rate_limit_is_waited_out(hub, client, headers):
+    def ration(_, reply):
+        arrivals.append(time.monotonic())
+        return Reply(429, headers) if arrivals[-1] < arrivals[0] + 1 else reply
+
+    arrivals = []
+    hub.tamper = ration
+    assert contents(client.resolve()) == NEEDED
+    assert arrivals[1] >= arrivals[0] + 1
+
+
+def test_a_rate_limit_that_is_too_long_or_not_reached_is_not_waited_for(hub, client):
+    hub.tamper = lambda *_: Reply(429, {"RateLimit": '"api";r=0;t=86400'})
+    assert "with HF_TOKEN set, it allows more" in client.error()
+    assert len(hub.requests) == 1
+
+    failures = [Reply(503, {"RateLimit": '"api";r=499;t=86400'})]
+    hub.tamper = lambda _, reply: failures.pop() if failures else reply
+    assert contents(client.resolve()) == NEEDED
+
+
 def test_concurrent_pulls_wait_for_the_lock_and_download_once(hub, client):
     lock_path = client.cache / ".locks" / client.repo.name / f"{sha256(WEIGHTS)}.lock"
     lock_path.parent.mkdir(parents=True)
@@ -265,6 +313,56 @@ def test_the_token_goes_to_the_hub_alone(hub, client, from_file):
     assert sent == {(False, token), (True, None)}
 
 
+@pytest.mark.parametrize("form", ["http://{other}", "//{other}", "http://{hub}@{other}"])
+def test_no_redirect_takes_the_token_to_another_host(hub, client, form):
+    with MockHub("127.0.0.2") as other:
+        other.publish(NEEDED)
+        hosts = {"hub": hub.url, "other": other.url}
+        base = form.format(**{key: url.removeprefix("http://") for key, url in hosts.items()})
+        hub.tamper = lambda request, _: Reply(307, {"Location": base + request.path})
+        assert contents(client.resolve(HF_TOKEN="hf_secret")) == NEEDED
+    assert {r.headers["Authorization"] for r in hub.requests} == {"Bearer hf_secret"}
+    assert {(r.method, r.to_storage) for r in other.requests} >= {("HEAD", False), ("GET", True)}
+    assert "hf_secret" not in repr(other.requests)
+
+
+def test_the_token_can_be_withheld(hub, client):
+    client.resolve(HF_TOKEN="hf_secret", HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
+    assert {r.headers.get("Authorization") for r in hub.requests} == {None}
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_refusal_by_the_storage_host_blames_neither_token_nor_name(hub, client, status):
+    tamper_with_weights(hub, status=status, body=b"")
+    assert client.error(HF_TOKEN="hf_good").endswith(
+        f"at {hub.storage_url}/, which does not give it (HTTP {status}); "
+        "a proxy or firewall may block that host"
+    )
+
+
+def test_a_refused_file_over_50_gb_names_the_tool_that_can_fetch_it(hub, client):
+    size = 50_000_000_001
+
+    def enlarge(request, reply):
+        if "X-Linked-Size" in reply.headers:
+            reply.headers["X-Linked-Size"] = str(size)
+        return Reply(400) if request.to_storage else reply
+
+    # A sparse start, so that the disk has room for the rest.
+    (client.repo / "blobs").mkdir(parents=True)
+    with (client.repo / f"blobs/{sha256(WEIGHTS)}.incomplete").open("wb") as partial:
+        partial.truncate(size - 1)
+    hub.tamper = enlarge
+    assert f"only to `hf download {REPO}`" in client.error()
+
+
+def test_serve_says_how_to_get_a_gated_model(hub, tmp_path):
+    hub.tamper = lambda *_: Reply(401, {"X-Error-Code": "GatedRepo"})
+    env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    error = error_of("serve", REPO, *FREE_PORTS, env=env | {"HF_TOKEN": "hf_no_access"})
+    assert f"ask for access at {hub.url}/{REPO}, then set HF_TOKEN" in error
+
+
 def test_refusals_say_what_to_do(hub, client):
     assert client.error(model="acme/typo").startswith("NOT_FOUND: acme/typo is neither a folder")
     assert len(hub.requests) == 1
@@ -285,9 +383,8 @@ def test_a_model_in_another_format_is_named_as_such(hub, client):
 
 
 def test_the_side_files_of_quantizers_are_fetched(hub, client):
-    sides = dict.fromkeys(
-        ["quantize_config.json", "quant_config.json", "hf_quant_config.json"], b"{}"
-    )
+    names = ["quantize_config", "quant_config", "quantization_config", "hf_quant_config"]
+    sides = {f"{name}.json": b"{}" for name in names}
     hub.publish({**NEEDED, **sides})
     assert contents(client.resolve()) == {**NEEDED, **sides}
 
@@ -396,11 +493,17 @@ def test_names_from_the_server_cannot_leave_the_cache(hub, client, tmp_path):
         hub.publish(sharded(shard))
         assert "names a file outside the model" in client.error()
 
+    for name in ["../../../../out", "a/../../../../../out", str(tmp_path / "out")]:
+        hub.publish(TEXT_FILES | {f"{name}.safetensors": b"1", f"{name}-Q8_0.gguf": b"2"})
+        assert "nor a GGUF file" in client.error()
+        assert "has no GGUF model" in client.error(model=f"{REPO}:Q8_0")
+
     hub.publish(NEEDED)
-    hub.tamper = lambda _, reply: dataclasses.replace(
-        reply, headers={**reply.headers, "ETag": '"../../../out"'}
-    )
-    assert "gives no checksum" in client.error()
+    for header in ["ETag", "X-Linked-Etag"]:
+        hub.tamper = lambda _, reply, header=header: dataclasses.replace(
+            reply, headers={**reply.headers, header: '"../../../out"'}
+        )
+        assert "gives no checksum" in client.error()
     hub.tamper = lambda *_: Reply(body=b'{"sha": "../../../out", "siblings": []}')
     assert "lacks a commit" in client.error()
     assert not list(tmp_path.rglob("out*"))

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Self
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 REPO = "acme/tiny"
+# The most files in one reply, whether `siblings` or a page of the tree.
+PAGE_SIZE = 1000
 
 
 @dataclass
@@ -51,7 +53,7 @@ class MockHub:
         self.requests: list[Request] = []
         self.tamper: Callable[[Request, Reply], Reply] = lambda _, reply: reply
         self._servers = [self._listen(to_storage=False), self._listen(to_storage=True)]
-        self.url, self._storage_url = (f"http://{host}:{s.server_port}" for s in self._servers)
+        self.url, self.storage_url = (f"http://{host}:{s.server_port}" for s in self._servers)
 
     def __enter__(self) -> Self:
         for server in self._servers:
@@ -103,10 +105,11 @@ class MockHub:
             return Reply(404, {"X-Error-Code": "RevisionNotFound"})
         files = self.commits[commit]
         if action == "revision":
-            info = {"id": REPO, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+            siblings = [{"rfilename": name} for name in files][:PAGE_SIZE]
+            info = {"id": REPO, "sha": commit, "siblings": siblings}
             return Reply(body=json.dumps(info).encode())
         if action == "tree":
-            return Reply(body=json.dumps([_tree_entry(*item) for item in files.items()]).encode())
+            return self._tree_page(request, files)
 
         name = "/".join(parts)
         if name not in files:
@@ -120,7 +123,16 @@ class MockHub:
         if not is_large(name):
             return Reply(307, {**headers, "Location": location})
         linked = {"X-Linked-Etag": f'"{sha256(data)}"', "X-Linked-Size": str(len(data))}
-        return Reply(302, {**headers, **linked, "Location": self._storage_url + location})
+        return Reply(302, {**headers, **linked, "Location": self.storage_url + location})
+
+    def _tree_page(self, request: Request, files: dict[str, bytes]) -> Reply:
+        url = urlsplit(request.path)
+        start = int(parse_qs(url.query).get("cursor", ["0"])[0])
+        end = start + PAGE_SIZE
+        page = [_tree_entry(*item) for item in list(files.items())[start:end]]
+        # As through a mirror, the link names another server than the one that was asked.
+        link = f'<{self.storage_url}{url.path}?recursive=true&cursor={end}>; rel="next"'
+        return Reply(200, {"Link": link} if end < len(files) else {}, json.dumps(page).encode())
 
 
 def _tree_entry(name: str, data: bytes) -> dict[str, object]:
