@@ -22,6 +22,7 @@
 #include "services/grpc/address.h"
 #include "services/grpc/channel.h"
 #include "services/grpc/membership.h"
+#include "services/grpc/patient_threads.h"
 #include "services/grpc/worker_link.h"
 #include "services/metrics/router_metrics.h"
 
@@ -67,6 +68,7 @@ class RouterNode {
   void BeginShutdown();
   bool is_idle() const;
 
+  const std::shared_ptr<void> grpc_threads_ = StartPatientGrpcThreads();
   const MainLoop& loop_;
   bool stopped_ = false;
 

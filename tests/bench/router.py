@@ -33,7 +33,7 @@ from tests.support.server import (
 )
 
 STREAMS = 1000
-OUTPUT_TOKENS = 40
+OUTPUT_TOKENS = 64
 # Of those, the steps that are timed while every stream is open.
 TIMED_STEPS = 24
 POLL_SECONDS = 0.1

@@ -421,3 +421,14 @@ def test_workers_are_private_and_idle_processes_sleep(dummy_model: Path) -> None
         time.sleep(seconds)
         for process, used in before.items():
             assert sum(process.cpu_times()[:2]) - used < 0.01 * seconds
+
+
+def test_only_the_routers_grpc_threads_give_way(dummy_model: Path) -> None:
+    def batch_threads(process: psutil.Process) -> set[str]:
+        ids = [t.id for t in process.threads() if os.sched_getscheduler(t.id) == os.SCHED_BATCH]
+        return {Path(f"/proc/{process.pid}/task/{id}/comm").read_text().strip() for id in ids}
+
+    with serve(dummy_model, *DUMMY_FLAGS) as server:
+        (worker,) = workers_of(server)
+        assert batch_threads(psutil.Process(server.process.pid)) - {"lifeguard"} == {"event_engine"}
+        assert batch_threads(worker) == set()
