@@ -8,6 +8,7 @@
 #include "absl/strings/strip.h"
 #include "grpcpp/grpcpp.h"
 #include "services/grpc/credentials.h"
+#include "services/grpc/keepalive.h"
 #include "services/security/key_set.h"
 #include "services/security/tls_credentials.h"
 
@@ -51,14 +52,14 @@ std::shared_ptr<grpc::Channel> Dialer::Open(const std::string& address) const {
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, kFirstReconnectMs);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, kLongestReconnectMs);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  for (const auto& [name, value] : KeepaliveArguments(kKeepaliveMs)) arguments.SetInt(name, value);
   // Retries would keep a copy of what is sent, and no call here can safely be repeated.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   if (uses_tls() && !server_name_.empty()) arguments.SetSslTargetNameOverride(server_name_);
-  return grpc::CreateCustomChannel(
-      address, uses_tls() ? credentials_ : grpc::InsecureChannelCredentials(), arguments);
+  // Without a scheme, a host named "unix" or "xds" would be taken for one.
+  return grpc::CreateCustomChannel("dns:///" + address,
+                                   uses_tls() ? credentials_ : grpc::InsecureChannelCredentials(),
+                                   arguments);
 }
 
 void Dialer::Authorize(grpc::ClientContext& context) const {
@@ -70,11 +71,16 @@ absl::Status Dialer::ExplainFailure(const std::string& target, const grpc::Statu
   if (absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status)) {
     return {status.code(), absl::StrCat("the router at ", target, " refuses: ", status.message())};
   }
+  if (absl::IsUnimplemented(status)) {
+    return absl::UnavailableError(absl::StrCat(
+        target, " is no Baton router, though it may be a worker. Give a router with --target."));
+  }
   std::string_view advice = "Start one with `baton serve`, or give its gRPC address with --target.";
   // gRPC tells a failed handshake from a closed port only in words.
   if (!absl::StrContains(status.message(), "Connection refused")) {
     advice = uses_tls() ? "Check --target, and that both sides trust each other's certificates."
-                        : "Check --target. If the router has TLS, pass --ssl-ca-certs or --tls.";
+                        : "Check that --target is its gRPC port, not its HTTP port. If the router "
+                          "has TLS, pass --ssl-ca-certs or --tls.";
   }
   return absl::UnavailableError(absl::StrCat("no Baton router answers at ", target, ". ", advice,
                                              " (", status.message(), ")"));

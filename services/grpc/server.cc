@@ -14,6 +14,7 @@
 #include "grpcpp/impl/server_initializer.h"
 #include "services/grpc/address.h"
 #include "services/grpc/credentials.h"
+#include "services/grpc/keepalive.h"
 
 namespace baton {
 namespace {
@@ -23,6 +24,10 @@ constexpr int kMaxPort = 65535;
 constexpr int kKeepaliveMs = 20'000;
 // How often a client may ping; well under what a Dialer's channel does.
 constexpr int kShortestPingIntervalMs = 1000;
+// As many as over HTTP. Further ones are closed at once.
+constexpr int kMaxConnections = 8192;
+// A connection with no call for this long is told to go. A client connects again by itself.
+constexpr int kIdleTimeoutMs = 300'000;
 
 // Learns the names of a server's services, which gRPC tells only to a plugin.
 class NameCollector final : public grpc::ServerBuilderPlugin {
@@ -73,12 +78,14 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
   builder.AddListeningPort(address, MakeServerCredentials(options.tls.get(), options.gate), &port);
   // With it, a second server would silently take some of the first one's connections.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
+  for (const auto& [name, value] : KeepaliveArguments(kKeepaliveMs)) {
+    builder.AddChannelArgument(name, value);
+  }
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kShortestPingIntervalMs);
+  builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, kMaxConnections);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleTimeoutMs);
   builder.SetMaxReceiveMessageSize(options.max_request_bytes);
   builder.SetOption(std::make_unique<CollectNames>(names));
   for (const auto& service : services) builder.RegisterService(service.get());

@@ -23,6 +23,9 @@ constexpr std::chrono::milliseconds kRetryDelay(200);
 constexpr std::chrono::milliseconds kRetryDelayAfterRefusal(3000);
 // An address that led to an attached worker may come to lead to another, as behind a balancer.
 constexpr std::chrono::milliseconds kRetryDelayAfterDuplicate(30'000);
+// A channel looks its name up again only after 30 s, and after up to 2 minutes if that has failed.
+// So one that reaches no worker is replaced after this long.
+constexpr std::chrono::milliseconds kChannelPatience(5000);
 // Messages are joined only up to this size, so that a batch never passes the worker's limit.
 constexpr size_t kMaxBatchBytes = size_t{4} << 20;
 
@@ -86,11 +89,10 @@ class WorkerLink::Stream final
  public:
   explicit Stream(WorkerLink& link) : link_(link) {}
 
-  // Returns once the stream has ended and the worker is detached. Unless `wait_for_ready`, it ends
-  // at once if there is no connection to be had.
-  Ending Run(v1::Worker::Stub& stub, bool wait_for_ready, const std::stop_token& stop) {
+  // Returns once the stream has ended and the worker is detached. It ends at once if there is no
+  // connection to be had.
+  Ending Run(v1::Worker::Stub& stub, const std::stop_token& stop) {
     self_ = shared_from_this();
-    context_.set_wait_for_ready(wait_for_ready);
     link_.options_.dialer.Authorize(context_);
     stub.async()->Attach(&context_, this);
     // Writes start outside any reaction, so the call must be kept open for them.
@@ -252,17 +254,20 @@ WorkerLink::WorkerLink(Router& router, std::string address, WorkerLinkOptions op
 
 void WorkerLink::KeepAttached(const std::stop_token& stop) {
   std::unique_ptr<v1::Worker::Stub> stub;
-  absl::Status last_cause;
+  std::chrono::steady_clock::time_point replace_at;
+  // Since the worker was last attached. A name's addresses may fail in turn, each in its own words.
+  std::set<std::string> logged_causes;
   for (; !stop.stop_requested(); Sleep(kRetryDelay, stop)) {
     if (!reconnects_) continue;
-    if (stub == nullptr) stub = v1::Worker::NewStub(options_.dialer.Open(address_));
-    // The first try does not wait for a connection, so that a wrong address shows in the log. With
-    // TLS none does, or a worker that came up later with a wrong certificate would not.
-    const bool wait_for_ready = !last_cause.ok() && !options_.dialer.uses_tls();
-    const Ending ending = std::make_shared<Stream>(*this)->Run(*stub, wait_for_ready, stop);
+    if (const auto now = std::chrono::steady_clock::now(); stub == nullptr || now >= replace_at) {
+      stub = v1::Worker::NewStub(options_.dialer.Open(address_));
+      replace_at = now + kChannelPatience;
+    }
+    const Ending ending = std::make_shared<Stream>(*this)->Run(*stub, stop);
     if (stop.stop_requested()) return;
 
-    const bool is_news = std::exchange(last_cause, ending.cause) != ending.cause;
+    if (ending.kind == Ending::kLost || ending.kind == Ending::kDrained) logged_causes.clear();
+    const bool is_news = logged_causes.emplace(ending.cause.message()).second;
     LogEnding(address_, ending, is_news);
     if (ending.kind == Ending::kDuplicate) {
       options_.claims->AwaitRelease(ending.worker_id, kRetryDelayAfterDuplicate, stop);
