@@ -29,8 +29,8 @@ constexpr unsigned kChunkId = 1;
 
 // Bounds a Poll, so that commands and copies get their turn during a long chunk.
 constexpr int kMaxProgressCalls = 64;
-// Not all of UCX's deferred work makes its descriptor readable.
-constexpr milliseconds kMaxSleepWithChunks(10);
+// Not all of UCX's deferred work makes its descriptor readable, and none does if arming it failed.
+constexpr milliseconds kMaxBlindSleep(10);
 // How long operations get to end once their endpoints are closed.
 constexpr milliseconds kShutdownTime(500);
 
@@ -160,11 +160,12 @@ class Transport final : public UcxTransport {
       std::this_thread::yield();
       return;
     }
-    if (ucp_worker_arm(worker()) == UCS_ERR_BUSY) return;
+    const ucs_status_t armed = ucp_worker_arm(worker());
+    if (armed == UCS_ERR_BUSY) return;
 
     const Clock::time_point now = Clock::now();
-    if (IsUnderWay(Kind::kSend) || IsUnderWay(Kind::kReceive)) {
-      deadline = std::min(deadline.value_or(HandoffTime::max()), now + kMaxSleepWithChunks);
+    if (armed != UCS_OK || IsUnderWay(Kind::kSend) || IsUnderWay(Kind::kReceive)) {
+      deadline = std::min(deadline.value_or(HandoffTime::max()), now + kMaxBlindSleep);
     }
     int timeout_ms = -1;
     if (deadline) {

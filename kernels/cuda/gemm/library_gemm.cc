@@ -92,7 +92,7 @@ cublasLtMatmulAlgo_t LibraryGemm::ChooseAlgorithm(cublasLtMatmulDesc_t operation
   CheckBlas(cublasLtMatmulAlgoGetHeuristic(handle_.get(), operation, &plan.weight, &plan.in,
                                            &plan.out, &plan.out, &preference, 1, &best, &num_found),
             "cublasLtMatmulAlgoGetHeuristic");
-  if (num_found == 0) {
+  if (num_found == 0 || best.state != CUBLAS_STATUS_SUCCESS) {
     LOG(FATAL) << "cuBLASLt has no kernel for " << product.in.rows << " x " << product.in.cols
                << " x " << product.weight.rows << " in " << NameOf(product.in.dtype);
   }
