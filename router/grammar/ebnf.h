@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <limits>
 #include <span>
 #include <string>
@@ -48,11 +49,14 @@ class RuleSet {
   // INVALID_ARGUMENT, naming `what`, if the text and `more_bytes` are past kMaxGrammarBytes.
   absl::Status CheckSize(std::string_view what, size_t more_bytes = 0) const;
   const std::string& text() const { return text_; }
+  // The work that all of its schemas have taken so far. They share one limit.
+  int64_t& schema_work() { return schema_work_; }
 
  private:
   std::string text_;
   absl::flat_hash_map<std::string, std::string> names_;  // By body.
   int num_names_ = 0;
+  int64_t schema_work_ = 0;
 };
 
 }  // namespace baton

@@ -17,6 +17,7 @@ namespace baton {
 namespace {
 
 constexpr int kMaxListedMultiples = 1000;
+constexpr size_t kWrittenBytesPerWork = 8;
 
 // Nothing stands for a schema that no value fits.
 using Expression = std::optional<std::string>;
@@ -66,7 +67,7 @@ absl::StatusOr<Regex> ReadTextRule(const Shape::TextRule& rule) {
 class SchemaWriter {
  public:
   SchemaWriter(const Json& schema, std::string_view what, RuleSet& rules)
-      : reader_(schema, what),
+      : reader_(schema, what, rules.schema_work()),
         rules_(rules),
         space_(WriteJsonSpace(rules)),
         comma_(absl::StrCat(R"("," )", space_, " ")) {}
@@ -118,6 +119,8 @@ class SchemaWriter {
       ABSL_ASSIGN_OR_RETURN(Expression way, shape.values.has_value() ? WriteListedValues(shape)
                                                                      : WriteTypes(shape, depth));
       if (!way.has_value()) continue;
+      // Equal rules are kept once, so the grammar's size does not bound what is written.
+      ABSL_RETURN_IF_ERROR(reader_.Spend(way->size() / kWrittenBytesPerWork));
       num_bytes += way->size();
       ABSL_RETURN_IF_ERROR(rules_.CheckSize(reader_.root().path, num_bytes));
       ways.push_back(*std::move(way));

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
@@ -48,10 +49,29 @@ bool AreEqual(const Json& a, const Json& b) {
     return std::equal(a.begin(), a.end(), b.begin(), b.end(), AreEqual);
   if (!a.is_object() || !b.is_object()) return a == b;
   if (a.size() != b.size()) return false;
-  for (const auto& [key, value] : a.items()) {
-    if (!b.contains(key) || !AreEqual(value, b[key])) return false;
+  absl::flat_hash_map<std::string_view, const Json*> members;
+  for (const auto& [key, value] : b.get_ref<const Json::object_t&>()) members[key] = &value;
+  return std::ranges::all_of(a.get_ref<const Json::object_t&>(), [&](const auto& member) {
+    const auto other = members.find(member.first);
+    return other != members.end() && AreEqual(member.second, *other->second);
+  });
+}
+
+int64_t WeightOfText(std::string_view text) {
+  constexpr size_t kBytesPerUnit = 64;
+  return text.size() / kBytesPerUnit;
+}
+
+// What lies deeper than `levels` is only counted.
+int64_t WeightOf(const Json& value, int levels) {
+  if (value.is_string()) return WeightOfText(value.get_ref<const std::string&>());
+  if (!value.is_structured()) return 0;
+  int64_t weight = std::ssize(value);
+  if (levels == 0) return weight;
+  for (auto item = value.begin(); item != value.end(); ++item) {
+    weight += WeightOf(*item, levels - 1) + (value.is_object() ? WeightOfText(item.key()) : 0);
   }
-  return true;
+  return weight;
 }
 
 class KeywordReader {
@@ -249,6 +269,18 @@ class KeywordReader {
 
 absl::Status ApplyKeywords(const Subschema& schema, Shape& shape) {
   return KeywordReader(schema, shape).Run();
+}
+
+int64_t WeightOfKeywords(const Json& schema) {
+  // These hold schemas that are weighed when their turn comes, or are never read.
+  constexpr std::string_view kPassedOver[] = {"$defs",       "allOf",    "anyOf", "definitions",
+                                              "description", "examples", "oneOf"};
+  int64_t weight = std::ssize(schema);
+  for (const auto& [keyword, value] : schema.get_ref<const Json::object_t&>()) {
+    if (std::ranges::count(kPassedOver, keyword) > 0) continue;
+    weight += WeightOf(value, keyword == "enum" || keyword == "const" ? kMaxJsonDepth : 1);
+  }
+  return weight;
 }
 
 }  // namespace baton

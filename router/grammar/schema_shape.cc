@@ -17,7 +17,7 @@ namespace baton {
 namespace {
 
 constexpr int kMaxDepth = 128;
-// Roughly in keywords, properties and values visited. Combinations multiply them.
+// Roughly in keywords, properties and values visited or copied. Combinations multiply them.
 constexpr int64_t kMaxWork = 2'000'000;
 // How deep into objects oneOf looks for a property that tells its alternatives apart.
 constexpr int kDiscriminatorLevels = 2;
@@ -36,9 +36,16 @@ JsonTypes TypeOf(const Json& value) {
 
 bool IsWithin(int64_t count, CountRange range) { return count >= range.min && count <= range.max; }
 
-bool HasId(const Json& schema) {
-  const Json* id = FindMember(schema, "$id");
+// Whether a schema with this $id, if any, is where its references start.
+bool IsBase(const Json* id) {
   return id != nullptr && id->is_string() && !id->get_ref<const std::string&>().starts_with('#');
+}
+
+std::string ExtendPath(std::string_view parent, std::string_view key) {
+  std::string path = absl::StrCat(parent, ".", key);
+  if (path.size() <= kMaxPathBytes) return path;
+  const size_t cut = path.find('.', path.size() - kMaxPathBytes / 2);
+  return cut == std::string::npos ? "..." : ".." + path.substr(cut);
 }
 
 std::string DecodePercents(std::string_view text) {
@@ -58,10 +65,16 @@ std::string DecodePercents(std::string_view text) {
 
 // What copying or narrowing the shape takes.
 int64_t WorkOf(const Shape& shape) {
-  const size_t num_values = shape.values.has_value() ? shape.values->size() : 0;
-  return 16 + num_values + shape.text_rules.size() +
-         (1 + shape.properties.size()) * (1 + shape.other_properties.size()) +
-         (1 + shape.first_items.size()) * (1 + shape.other_items.size());
+  return 16 + shape.weight + shape.properties.size() * shape.other_properties.size() +
+         shape.first_items.size() * shape.other_items.size();
+}
+
+// What ApplyKeywords takes, for a schema of that weight. Each new property or item gets the schemas
+// of the others, and two lists of values are compared pair by pair.
+int64_t WorkOfApplying(const Json& schema, int64_t weight, const Shape& shape) {
+  const Json* list = shape.values.has_value() ? FindMember(schema, "enum") : nullptr;
+  return weight * (1 + shape.other_properties.size() + shape.other_items.size()) +
+         (list == nullptr ? 0 : list->size() * shape.weight);
 }
 
 // Whether `a` has a list of values, of which `b` admits none.
@@ -83,12 +96,7 @@ absl::Status SchemaError(std::string_view path, std::string_view complaint) {
 }
 
 Subschema Descend(const Subschema& parent, const Json& child, std::string_view key) {
-  std::string path = absl::StrCat(parent.path, ".", key);
-  if (path.size() > kMaxPathBytes) {
-    const size_t cut = path.find('.', path.size() - kMaxPathBytes / 2);
-    path = cut == std::string::npos ? "..." : ".." + path.substr(cut);
-  }
-  return {&child, std::move(path), parent.rebased || HasId(child)};
+  return {&child, ExtendPath(parent.path, key), parent.rebased || IsBase(FindMember(child, "$id"))};
 }
 
 std::optional<bool> Shape::Admits(const Json& value) const {
@@ -118,8 +126,8 @@ const AllOf& Shape::SchemaOfProperty(const std::string& name) const {
   return found == properties.end() ? other_properties : found->second;
 }
 
-SchemaReader::SchemaReader(const Json& document, std::string_view what)
-    : root_{&document, std::string(what)} {}
+SchemaReader::SchemaReader(const Json& document, std::string_view what, int64_t& work)
+    : root_{&document, std::string(what)}, work_(work) {}
 
 absl::Status SchemaReader::Spend(int64_t work) {
   work_ += work;
@@ -143,15 +151,13 @@ absl::StatusOr<std::vector<Shape>> SchemaReader::Narrow(Shapes shapes, const Sub
   if (depth > kMaxDepth) {
     return SchemaError(schema.path, "is nested too deeply, or has a $ref that leads back to it");
   }
-  ABSL_RETURN_IF_ERROR(Spend(std::ssize(json)));
+  const int64_t weight = WeightOfKeywords(json);
+  ABSL_RETURN_IF_ERROR(Spend(weight));
   for (Shape& shape : shapes) {
-    // Two lists of values are compared pair by pair.
-    const Json* list = FindMember(json, "enum");
-    if (list != nullptr && shape.values.has_value()) {
-      ABSL_RETURN_IF_ERROR(Spend(std::ssize(*list) * std::ssize(*shape.values)));
-    }
+    ABSL_RETURN_IF_ERROR(Spend(WorkOfApplying(json, weight, shape)));
     ABSL_RETURN_IF_ERROR(ApplyKeywords(schema, shape));
-    ABSL_RETURN_IF_ERROR(Spend(WorkOf(shape) + std::ssize(json)));
+    shape.weight += weight;
+    ABSL_RETURN_IF_ERROR(Spend(WorkOf(shape)));
   }
   std::erase_if(shapes, [](const Shape& shape) { return shape.types == 0; });
 
@@ -172,6 +178,7 @@ absl::StatusOr<std::vector<Shape>> SchemaReader::Branch(const Shapes& shapes,
   const Json& list = *FindMember(*schema.json, keyword);
   const std::string path = absl::StrCat(schema.path, ".", keyword);
   if (!list.is_array() || list.empty()) return SchemaError(path, "must be an array of schemas");
+  ABSL_RETURN_IF_ERROR(Spend(std::ssize(list)));
   Shapes all = keyword == "allOf" ? shapes : Shapes();
   for (size_t i = 0; i < list.size(); ++i) {
     const Subschema part = Descend(schema, list[i], absl::StrCat(keyword, "[", i, "]"));
@@ -194,14 +201,14 @@ absl::StatusOr<std::vector<Shape>> SchemaReader::Branch(const Shapes& shapes,
   return all;
 }
 
-absl::StatusOr<Subschema> SchemaReader::Resolve(const Subschema& schema) const {
+absl::StatusOr<Subschema> SchemaReader::Resolve(const Subschema& schema) {
   const std::string path = schema.path + ".$ref";
   ABSL_ASSIGN_OR_RETURN(const std::string reference,
                         JsonAs<std::string>(*FindMember(*schema.json, "$ref"), path));
   if (schema.rebased) return SchemaError(path, "is not supported under a nested $id");
   std::string_view pointer = reference;
-  if (HasId(*root_.json)) {
-    absl::ConsumePrefix(&pointer, FindMember(*root_.json, "$id")->get_ref<const std::string&>());
+  if (const Json* id = Lookup(*root_.json, "$id"); IsBase(id)) {
+    absl::ConsumePrefix(&pointer, id->get_ref<const std::string&>());
   }
   if (pointer.empty() || pointer == "#") return root_;
   if (!absl::ConsumePrefix(&pointer, "#/")) {
@@ -212,14 +219,27 @@ absl::StatusOr<Subschema> SchemaReader::Resolve(const Subschema& schema) const {
   for (const std::string_view token : absl::StrSplit(decoded, '/')) {
     const std::string key = absl::StrReplaceAll(token, {{"~1", "/"}, {"~0", "~"}});
     const Json& parent = *target.json;
-    const Json* child = FindMember(parent, key);
+    const Json* child = Lookup(parent, key);
     if (size_t i = 0; parent.is_array() && absl::SimpleAtoi(key, &i) && i < parent.size()) {
       child = &parent[i];
     }
     if (child == nullptr) return SchemaError(path, "points to nothing");
-    target = Descend(target, *child, token);
+    target = {child, ExtendPath(target.path, token),
+              target.rebased || IsBase(Lookup(*child, "$id"))};
   }
   return target;
+}
+
+const Json* SchemaReader::Lookup(const Json& parent, std::string_view key) {
+  if (!parent.is_object()) return nullptr;
+  const auto [index, is_new] = indexes_.try_emplace(&parent);
+  if (is_new) {
+    for (const auto& [name, member] : parent.get_ref<const Json::object_t&>()) {
+      if (!member.is_null()) index->second.emplace(name, &member);
+    }
+  }
+  const auto found = index->second.find(key);
+  return found == index->second.end() ? nullptr : found->second;
 }
 
 absl::StatusOr<bool> SchemaReader::AreDisjoint(const Shapes& a, const Shapes& b, int levels,
@@ -238,7 +258,8 @@ absl::StatusOr<bool> SchemaReader::AreDisjoint(const Shape& a, const Shape& b, i
   const auto count = [](const Shape& shape) {
     return shape.values ? std::ssize(*shape.values) : 0;
   };
-  ABSL_RETURN_IF_ERROR(Spend((1 + count(a)) * (1 + count(b))));
+  const int64_t listed_weight = (a.values ? a.weight : 0) + (b.values ? b.weight : 0);
+  ABSL_RETURN_IF_ERROR(Spend(1 + count(a) * count(b) + listed_weight / 2));
   const JsonTypes shared = a.types & b.types;
   if (shared == 0 || ListsOthers(a, b) || ListsOthers(b, a)) return true;
   if (shared != kObjectType || levels == 0) return false;

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "proto/json.h"
@@ -81,12 +82,16 @@ struct Shape {
   std::set<std::string> required;
   AllOf other_properties;
   bool lists_properties = false;
+
+  // The WeightOfKeywords of the schemas that have narrowed it.
+  int64_t weight = 0;
 };
 
 class SchemaReader {
  public:
-  // `document` must outlive the reader and its shapes. `what` names it in errors.
-  SchemaReader(const Json& document, std::string_view what);
+  // `document` must outlive the reader and its shapes. `what` names it in errors. `work` is
+  // the counter that Spend adds to.
+  SchemaReader(const Json& document, std::string_view what, int64_t& work);
 
   const Subschema& root() const { return root_; }
   // The values that fit are those of any of the shapes. Fails with INVALID_ARGUMENT.
@@ -100,13 +105,16 @@ class SchemaReader {
   absl::StatusOr<Shapes> Narrow(Shapes shapes, const Subschema& schema, int depth);
   absl::StatusOr<Shapes> Branch(const Shapes& shapes, const Subschema& schema,
                                 std::string_view keyword, int depth);
-  absl::StatusOr<Subschema> Resolve(const Subschema& schema) const;
+  absl::StatusOr<Subschema> Resolve(const Subschema& schema);
+  // FindMember through an index, since each of many references looks among many definitions.
+  const Json* Lookup(const Json& parent, std::string_view key);
   // False if it cannot prove that no value fits both.
   absl::StatusOr<bool> AreDisjoint(const Shapes& a, const Shapes& b, int levels, int depth);
   absl::StatusOr<bool> AreDisjoint(const Shape& a, const Shape& b, int levels, int depth);
 
   Subschema root_;
-  int64_t work_ = 0;
+  int64_t& work_;
+  absl::flat_hash_map<const Json*, absl::flat_hash_map<std::string_view, const Json*>> indexes_;
 };
 
 // INVALID_ARGUMENT: the path, then the complaint.

@@ -136,6 +136,14 @@ def test_each_field_constrains_the_text(server: Server, fields: Json, pattern: s
         assert re.fullmatch(pattern, choice.text, re.DOTALL), choice.text
 
 
+def test_a_model_that_would_write_only_white_space_finishes_its_json(server: Server) -> None:
+    schema = {"properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+    spaces = {str(ord(char)): 100 for char in " \t\r\n"}
+    for choice in complete(server, asking(schema, logit_bias=spaces, n=8)).choices:
+        assert choice.finish_reason == "stop"
+        assert_valid(choice.text, schema)
+
+
 def test_grpc_and_koboldai_take_grammars(server: Server) -> None:
     sampling = {"structured_output": {"choice": {"values": ["only"]}}}
     reply = grpc_client(server).call("Generate", {"text": "a", "sampling": sampling})
