@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "proto/text_file.h"
 
 template class nlohmann::basic_json<nlohmann::ordered_map>;
 
@@ -106,9 +107,7 @@ absl::Status WrongType(const Json& value, std::string_view what, std::string_vie
 }  // namespace
 
 absl::StatusOr<Json> ParseJson(std::string_view text, std::string_view what) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    return absl::InvalidArgumentError(absl::StrCat(what, " is UTF-16; save it as UTF-8"));
-  }
+  ABSL_ASSIGN_OR_RETURN(text, TextOfFile(text, what));
   TreeBuilder builder;
   if (!Json::sax_parse(text, &builder)) {
     return absl::InvalidArgumentError(absl::StrCat(what, " is not valid JSON: ", builder.error()));

@@ -18,8 +18,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/strip.h"
 #include "kernels/cuda_loader.h"
+#include "proto/text_file.h"
 #include "router/text/chat_template.h"
 #include "services/cli/console.h"
 #include "services/hub/hub.h"
@@ -141,9 +141,10 @@ absl::StatusOr<std::string> ReadFlagFile(std::string_view flag, const std::strin
   }
   std::ostringstream contents;
   contents << file.rdbuf();
-  const std::string text = std::move(contents).str();
-  ABSL_RETURN_IF_ERROR(RequireUtf8(text, absl::StrCat(flag, ": ", path)));
-  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
+  const std::string what = absl::StrCat(flag, ": ", path);
+  ABSL_ASSIGN_OR_RETURN(const std::string_view text, TextOfFile(contents.view(), what));
+  ABSL_RETURN_IF_ERROR(RequireUtf8(contents.view(), what));
+  return std::string(text);
 }
 
 }  // namespace baton

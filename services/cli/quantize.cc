@@ -188,7 +188,7 @@ absl::Status Run(const QuantizeCommand& command) {
   const bool calibrates = options.method.algorithm != Algorithm::kNearest;
   std::string text;
   if (calibrates) {
-    ABSL_ASSIGN_OR_RETURN(text, ReadTextOrRecords(command.text));
+    ABSL_ASSIGN_OR_RETURN(text, ReadText(command.text));
   }
   ABSL_ASSIGN_OR_RETURN(const EngineOptions engine, ResolveEngineOptions(command.model));
   const Clock::time_point start = Clock::now();

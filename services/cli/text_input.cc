@@ -29,17 +29,7 @@ bool IsJsonLines(std::string_view path, std::string_view contents) {
   return contents.starts_with('{') && ParseJson(contents.substr(0, contents.find('\n')), "").ok();
 }
 
-}  // namespace
-
-absl::StatusOr<std::string> ReadText(const std::string& path) {
-  ABSL_ASSIGN_OR_RETURN(const std::string contents, ReadFlagFile("--text", path));
-  const std::string text = absl::StrReplaceAll(contents, {{"\r\n", "\n"}});
-  return std::string(absl::StripSuffix(text, "\n"));
-}
-
-absl::StatusOr<std::string> ReadTextOrRecords(const std::string& path) {
-  ABSL_ASSIGN_OR_RETURN(std::string contents, ReadText(path));
-  if (!IsJsonLines(path, contents)) return contents;
+absl::StatusOr<std::string> JoinRecords(std::string_view path, std::string_view contents) {
   std::string text;
   int number = 0;
   for (const std::string_view line : absl::StrSplit(contents, '\n')) {
@@ -54,6 +44,15 @@ absl::StatusOr<std::string> ReadTextOrRecords(const std::string& path) {
     absl::StrAppend(&text, text.empty() ? "" : "\n\n", field->get_ref<const std::string&>());
   }
   return text;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> ReadText(const std::string& path) {
+  ABSL_ASSIGN_OR_RETURN(std::string contents, ReadFlagFile("--text", path));
+  absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}}, &contents);
+  if (IsJsonLines(path, contents)) return JoinRecords(path, contents);
+  return std::string(absl::StripSuffix(contents, "\n"));
 }
 
 absl::StatusOr<TokenizedText> TokenizeText(const std::filesystem::path& model, int vocab_size,

@@ -14,11 +14,9 @@ namespace baton {
 
 inline constexpr int kDefaultChunkTokens = 512;
 
-// As llama.cpp reads it: the last line has no end.
+// As llama.cpp reads it: the last line has no end. JSON Lines reads as each line's "text", with
+// blank lines between them.
 absl::StatusOr<std::string> ReadText(const std::string& path);
-
-// The same, unless it is JSON Lines. Then it is each line's "text", with blank lines between them.
-absl::StatusOr<std::string> ReadTextOrRecords(const std::string& path);
 
 struct TokenizedText {
   std::vector<int32_t> tokens;

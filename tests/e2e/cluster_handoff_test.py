@@ -14,6 +14,7 @@ from tests.support.cluster import (
     MAX_TAIL_TOKENS,
     WorkerSpec,
     blocks,
+    kill,
     prefill_tokens,
     small_worker,
     start_cluster,
@@ -98,6 +99,25 @@ def test_split_computes_each_prompt_once(model: Path) -> None:
         assert_computed_only_tails(decode, 3)
         terminate(prefill)
         for stream in streams:
+            assert_as_undisturbed(cluster.router, stream)
+
+
+def test_a_burst_outlives_its_prefill_worker_and_a_new_one_pairs_again(model: Path) -> None:
+    with start_cluster(split_specs(model, model)) as cluster:
+        streams = [Stream(cluster.router, sampled(prompt(seed), 64)) for seed in range(16)]
+        cluster.wait_for_handoffs(1)
+        kill(cluster.workers[0])
+        assert [len(stream.result()[0].token_ids) for stream in streams] == [64] * 16
+
+        # It has the address of the old one.
+        cluster.start_workers(0)
+        moved = cluster.handoffs(kind="split", result="moved")
+        with running(cluster.router, [sampled(prompt(16), None)]) as (late,):
+            cluster.wait_for_handoffs(moved + 1, kind="split", result="moved")
+            late.wait_for_tokens(8)
+        cluster.wait_until_all_is_free()
+        terminate(cluster.workers[0])
+        for stream in (streams[0], streams[-1], late):
             assert_as_undisturbed(cluster.router, stream)
 
 

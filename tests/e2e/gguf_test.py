@@ -317,6 +317,12 @@ def test_perplexity_reads_text_however_it_was_saved_and_refuses_what_it_cannot_s
     assert (plain["ctx_size"], plain["chunks"]) == (27, 1)
     text.write_bytes(b"\xef\xbb\xbfOne line,\r\nand then another.\r\n")
     assert perplexity(model, text) == plain
+    for saved in (
+        b'{"text": "One line,\\nand then another."}\n',
+        b"One line,\rand then another.\r",
+    ):
+        (tmp_path / "other").write_bytes(saved)
+        assert perplexity(model, tmp_path / "other") == plain
     assert perplexity(model, text, "--ctx-size", 5, "--chunks", 2)["tokens"] == 4
 
     command = ("perplexity", model, "--text")

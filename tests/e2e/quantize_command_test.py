@@ -171,7 +171,8 @@ def test_the_text_may_be_json_lines_however_it_was_saved(model, tmp_path):
         (b'{"text": "One"}\n{"text": "Tw', "line 2 of {path}"),
         (b"Too short.", "has 10 tokens, and one chunk takes 16"),
         (b"", "has 0 tokens"),
-        ("A text from Notepad".encode("utf-16"), "not UTF-8"),
+        ("A text from Notepad".encode("utf-16"), "is UTF-16"),
+        ("A text without a mark".encode("utf-16-le"), "is UTF-16"),
     ],
 )
 def test_a_bad_text_is_refused(text, message, model, tmp_path):

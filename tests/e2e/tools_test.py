@@ -236,10 +236,11 @@ def test_max_tokens_at_any_point_ends_with_length_and_loses_nothing(stage: Stage
             assert (message["content"], calls_of(message)) == (text, [])
 
 
-def test_stop_strings_and_single_calls(stage: Stage) -> None:
+@pytest.mark.parametrize("tokens_per_step", [1, 5])
+def test_stop_strings_and_single_calls(stage: Stage, tokens_per_step: int) -> None:
     calls = [("time", {}), ("weather", {"city": "Oslo"})]
     text = stage.turn(QWEN2, calling(calls))
-    stage.say(QWEN2, text)
+    stage.say(QWEN2, text, tokens_per_step)
     cases: list[tuple[Json, int]] = [
         ({"stop": '"Oslo"!'}, 2),
         ({"skip_special_tokens": False}, 2),

@@ -11,7 +11,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "proto/text_file.h"
 
 namespace baton {
 namespace {
@@ -69,11 +69,8 @@ absl::Status RequireFolder(const std::filesystem::path& folder) {
 absl::StatusOr<std::optional<std::string>> ReadOptionalText(const std::filesystem::path& path) {
   if (!EntryExists(path)) return std::nullopt;
   ABSL_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-  const std::string_view text = file.contents();
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    return absl::InvalidArgumentError(absl::StrCat(path.string(), " is UTF-16; save it as UTF-8"));
-  }
-  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
+  ABSL_ASSIGN_OR_RETURN(const std::string_view text, TextOfFile(file.contents(), path.string()));
+  return std::string(text);
 }
 
 void AppendSample(std::string_view bytes, std::string& sample) {

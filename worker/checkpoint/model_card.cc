@@ -51,6 +51,27 @@ absl::StatusOr<std::string> ReadChatTemplate(const std::filesystem::path& folder
   return json.Get<std::string>("chat_template", "");
 }
 
+// Older transformers listed a model's templates by name in tokenizer_config.json, and newer ones
+// give each a file. A router reads the list.
+absl::Status AddToolUseTemplate(const std::filesystem::path& folder, v1::TextAssets& assets) {
+  const std::filesystem::path path = folder / "additional_chat_templates/tool_use.jinja";
+  ABSL_ASSIGN_OR_RETURN(const std::string for_tools, ReadOrEmpty(path));
+  if (for_tools.empty()) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const Config config,
+                        Config::ReadOptional(folder / "tokenizer_config.json"));
+  Json fields = config.object();
+  fields["chat_template"] = {{{"name", "default"}, {"template", assets.chat_template()}},
+                             {{"name", "tool_use"}, {"template", for_tools}}};
+  try {
+    assets.set_tokenizer_config_json(fields.dump());
+  } catch (const Json::type_error&) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(path.string(), " or chat_template.jinja is not UTF-8"));
+  }
+  assets.clear_chat_template();
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::TextAssets> ReadFolderAssets(const std::filesystem::path& folder,
                                                 const std::string& chat_template) {
   ABSL_RETURN_IF_ERROR(RequireFolder(folder));
@@ -63,6 +84,7 @@ absl::StatusOr<v1::TextAssets> ReadFolderAssets(const std::filesystem::path& fol
   assets.set_chat_template(chat_template);
   if (chat_template.empty()) {
     ABSL_ASSIGN_OR_RETURN(*assets.mutable_chat_template(), ReadChatTemplate(folder));
+    ABSL_RETURN_IF_ERROR(AddToolUseTemplate(folder, assets));
   }
   return assets;
 }

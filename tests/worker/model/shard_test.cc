@@ -100,6 +100,9 @@ TEST(ShardTest, TheFeedForwardIsCutAsCoarselyAsBalanceAllows) {
   EXPECT_THAT(Counts(kSmolLm2, 3, &Shard::feed_forward), Each(2 * 256));
   EXPECT_THAT(Counts(kSmolLm2, 4, &Shard::feed_forward), Each(3 * 128));
   EXPECT_THAT(Counts(kToy, 4, &Shard::feed_forward), Each(48));
+  // Qwen2-72B has 231 groups of 128, and neither rank gets half of one.
+  EXPECT_THAT(Counts(Model(64, 8, 29568, 152064), 2, &Shard::feed_forward),
+              ElementsAre(116 * 128, 115 * 128));
 }
 
 TEST(ShardTest, EachExpertIsOnOneDeviceOrOneCpu) {
