@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "kernels/adapter_ops.h"
 #include "services/cli/security_flags.h"
 #include "services/grpc/address.h"
@@ -18,8 +19,10 @@ constexpr char kDefaultModel[] = "HuggingFaceTB/SmolLM2-360M-Instruct";
 constexpr int kMaxPort = 65535;
 
 void AddSourceFlags(FlagSet& flags, ModelSource& source) {
-  flags.Add("MODEL", source.model, "A Hugging Face name, a folder or a .gguf file").required =
-      source.model.empty();
+  flags
+      .Add("MODEL", source.model,
+           "A Hugging Face name (NAME:Q4_K_M picks a GGUF model), a folder or a .gguf file")
+      .required = source.model.empty();
   flags.Add("--revision", source.revision, "The model's branch, tag or commit").default_text =
       "main";
 }
@@ -89,7 +92,12 @@ void AddDeviceFlags(FlagSet& flags, EngineOptions& options) {
             Integer(0, 1024));
 }
 
-// The same, and how its weights and keys are held.
+bool IsExpertCount(const std::string& text) {
+  int count = 0;
+  return text == "all" || text == "auto" || (absl::SimpleAtoi(text, &count) && count >= 0);
+}
+
+// The same as AddDeviceFlags, and how its weights and keys are held.
 void AddLoadFlags(FlagSet& flags, EngineOptions& options) {
   AddDeviceFlags(flags, options);
   flags.AddChoice("--load-format", options.load_format,
@@ -101,6 +109,10 @@ void AddLoadFlags(FlagSet& flags, EngineOptions& options) {
             "fp8 quantizes a plain checkpoint as it loads. Default: as the files say");
   flags.AddChoice("--kv-cache-dtype", options.fp8_kv_cache, "auto is the activations' type",
                   {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}});
+  flags.Add(
+      "--cpu-experts", options.cpu_experts,
+      "Experts of each layer that run on the CPU beside a GPU; auto is those that do not fit it",
+      TextThat("all, auto or a number", IsExpertCount, "all|auto|N"));
 }
 
 void AddEngineFlags(FlagSet& flags, EngineOptions& options) {
@@ -146,7 +158,7 @@ void AddEngineFlags(FlagSet& flags, EngineOptions& options) {
   flags.Add("--lora-dir", options.lora_dir,
             "The folder from which admin calls may load adapters. Default: none");
   flags.AddSwitch("--enable-lora", options.enable_lora,
-                  "As vLLM needs; here either of the two flags above is enough");
+                  "Accepted for vLLM's sake; --lora-modules or --lora-dir is enough");
   flags.Add("--max-loras", options.max_loras, "Adapters on the device, and so in one batch",
             Integer(1, 1024));
   flags.Add("--max-lora-rank", options.max_lora_rank,
@@ -280,7 +292,7 @@ void AddFlags(FlagSet& flags, TokenizeCommand& command) {
 
 void AddFlags(FlagSet& flags, PerplexityCommand& command) {
   AddSourceFlags(flags, command.model.source);
-  flags.Add("--text", command.text, "A file of UTF-8 text").required = true;
+  flags.Add("--text", command.text, "A file of UTF-8 text, or JSON Lines").required = true;
   flags.Add("--ctx-size", command.ctx_size,
             "Tokens in a chunk, of which the second half is scored. Default: 512, or all that the "
             "model or the text has",

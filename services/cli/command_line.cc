@@ -12,8 +12,10 @@
 #include "CLI/CLI.hpp"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 
 namespace baton {
@@ -63,25 +65,51 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-// Refuses the first argument that `app` did not understand, naming the closest that it would have.
-absl::Status RefuseUnknownArguments(const CLI::App& app, std::string_view usage) {
-  Words unknown = app.remaining();
-  std::erase(unknown, "--");
-  if (unknown.empty()) return absl::OkStatus();
-  const std::string word = unknown.front().substr(0, unknown.front().find('='));
-
+// The commands and long flags that `app` takes.
+Words KnownWords(const CLI::App& app) {
   Words known;
   for (const CLI::App* command : app.get_subcommands({})) known.push_back(command->get_name());
   for (const CLI::Option* option : app.get_options()) {
     for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
   }
+  return known;
+}
+
+// What may have been meant by a word that `app` does not take; empty if there is no telling.
+std::string GuessIntent(const CLI::App& app, const std::string& word) {
+  for (const CLI::Option* option : app.get_options()) {
+    if (option->get_positional() && absl::EqualsIgnoreCase(word, "--" + option->get_name())) {
+      return absl::StrCat("write ", option->get_name(), " without a flag.");
+    }
+  }
+  const Words known = KnownWords(app);
   const auto distance = [&](const std::string& name) { return EditDistance(word, name); };
   const std::string closest = std::ranges::min(known, {}, distance);
-  const bool is_close = distance(closest) <= 1 + word.size() / 5;
-  return absl::InvalidArgumentError(
-      absl::StrCat("unknown argument '", word, "'",
-                   is_close ? absl::StrCat("; did you mean ", closest, "?") : ".", " See `", usage,
-                   " --help`."));
+  if (distance(closest) <= 1 + word.size() / 5) return absl::StrCat("did you mean ", closest, "?");
+
+  Words fits;
+  for (const std::string& name : known) {
+    if (word.size() > 3 && name.starts_with(word)) fits.push_back(name);
+  }
+  if (!fits.empty()) return absl::StrCat("did you mean ", absl::StrJoin(fits, " or "), "?");
+
+  const CLI::App& program = app.get_parent() == nullptr ? app : *app.get_parent();
+  for (const CLI::App* command : program.get_subcommands({})) {
+    if (std::ranges::count(KnownWords(*command), word) > 0) fits.push_back(command->get_name());
+  }
+  return fits.empty() ? "" : absl::StrCat("it goes after ", absl::StrJoin(fits, " or "), ".");
+}
+
+// Refuses the first argument that `app` did not understand.
+absl::Status RefuseUnknownArguments(const CLI::App& app, std::string_view usage) {
+  Words unknown = app.remaining();
+  std::erase(unknown, "--");
+  if (unknown.empty()) return absl::OkStatus();
+  const std::string word = unknown.front().substr(0, unknown.front().find('='));
+  const std::string guess = GuessIntent(app, word);
+  return absl::InvalidArgumentError(absl::StrCat("unknown argument '", word, "'",
+                                                 guess.empty() ? "." : "; ", guess, " See `", usage,
+                                                 " --help`."));
 }
 
 // An empty shell variable leaves `--flag=` or `--flag --next`, and CLI11 would take the next word

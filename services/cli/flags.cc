@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "services/cli/command_flags.h"
 #include "services/cli/command_line.h"
@@ -27,18 +26,6 @@ void AddLogFlags(FlagSet& flags, LogOptions& options) {
                    {"error", absl::LogSeverityAtLeast::kError}});
   flags.AddChoice("--log-format", options.format, "json makes each line an object",
                   {{"text", LogFormat::kText}, {"json", LogFormat::kJson}});
-}
-
-void AddExpertFlags(FlagSet& flags, EngineOptions& options) {
-  const auto accepts = [](const std::string& text) {
-    int count = 0;
-    return text == "all" || text == "auto" || (absl::SimpleAtoi(text, &count) && count >= 0);
-  };
-  flags.StartGroup(kEngineGroup);
-  flags.Add(
-      "--cpu-experts", options.cpu_experts,
-      "Experts of each layer that run on the CPU beside a GPU; auto is those that do not fit it",
-      TextThat("all, auto or a number", accepts, "all|auto|N"));
 }
 
 // --roles also gives the number of workers.
@@ -102,7 +89,7 @@ absl::StatusOr<Invocation> ParseInvocation(int argc, const char* const* argv) {
   add("status", status, "Show the workers of a running router");
   add("drain", drain, "Move a worker's requests to others, and stop it");
   add("chat", chat, "Talk to a running server");
-  add("pull", pull, "Download a model, and print its folder");
+  add("pull", pull, "Download a model, and print its folder or GGUF file");
   add("tokenize", tokenize, "Print the token ids of standard input");
   add("perplexity", perplexity, "Measure how well a model predicts a text");
   add("quantize", quantize, "Write a quantized copy of a model");
@@ -114,9 +101,6 @@ absl::StatusOr<Invocation> ParseInvocation(int argc, const char* const* argv) {
     flags_of(name).AddSwitch("--disable-log-requests", invocation.disable_log_requests,
                              "Leave out the line that each request gets as it ends");
   }
-  AddExpertFlags(flags_of("serve"), serve.model.engine);
-  AddExpertFlags(flags_of("worker"), worker.model.engine);
-  AddExpertFlags(flags_of("perplexity"), perplexity.model.engine);
 
   ABSL_ASSIGN_OR_RETURN(const CommandChoice choice,
                         ParseCommandLine({argv, static_cast<size_t>(argc)}, specs));

@@ -58,7 +58,8 @@ void AddCorsFlags(FlagSet& flags, CorsOptions& options) {
 void AddApiSecurityFlags(FlagSet& flags, ServerSecurity& options) {
   flags.StartGroup(kGroup);
   AddKeyFlags(flags, kApiKeyFlag, options.key, "Keys, between commas, of which clients need one");
-  AddKeyFlags(flags, kAdminKeyFlag, options.admin_key, "Keys for `baton status` and `baton drain`");
+  AddKeyFlags(flags, kAdminKeyFlag, options.admin_key,
+              "Keys for `baton status`, `baton drain` and loading adapters");
   AddTlsFlags(flags, options.tls, "A PEM certificate chain, which turns on TLS on both ports",
               "Clients need a certificate from one of these authorities");
   AddCorsFlags(flags, options.cors);
