@@ -4,18 +4,14 @@ The reference is transformers with the weights that the files stand for. As in q
 Baton may be off by twice as much as transformers is when it rounds as the device does.
 """
 
-import copy
-import json
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
-from tests.e2e.lora_test import run_together, write_adapter
-from tests.e2e.quantized_test import round_to_int8
+from tests.e2e.lora_test import run_together
+from tests.support.adapters import write_adapter
 from tests.support.commands import FREE_PORTS, error_of
 from tests.support.gguf_conversion import convert_model
 from tests.support.gguf_models import Type
@@ -29,7 +25,7 @@ from tests.support.parity import (
     load_reference,
     reference_logprobs,
 )
-from tests.support.quantizers import FORMATS
+from tests.support.quantized_models import round_to_int8, rounded_logprobs, write_quantized
 from tests.support.server import serve
 from tests.support.tiny_models import random_tokens, write_tiny_model
 
@@ -54,29 +50,8 @@ def run_prompts(model: Path, size: int = 1) -> list[Run]:
         return [complete(server, tuple(random_tokens(length)), 12) for length in (3, 70)]
 
 
-def rounded_logprobs(reference: PreTrainedModel, runs: list[Run], is_integer: bool) -> torch.Tensor:
-    reference = copy.deepcopy(reference)
-    if not ON_CPU:
-        for parameter in reference.parameters():  # Not the buffers: RoPE's frequencies stay exact.
-            parameter.data = parameter.data.bfloat16()
-    quantized = {
-        parameter.untyped_storage().data_ptr()
-        for name, parameter in reference.named_parameters()
-        if ON_CPU and is_integer and "_proj" in name and "kv_b_proj" not in name
-    }
-    exact_linear = torch.nn.functional.linear
-
-    # Experts are no modules, so they take no hooks.
-    def linear(inputs, weight, bias=None):
-        rounds = weight.untyped_storage().data_ptr() in quantized
-        return exact_linear(round_to_int8(inputs) if rounds else inputs, weight, bias)
-
-    with mock.patch("torch.nn.functional.linear", linear):
-        return reference_logprobs(reference, runs)
-
-
 def check(reference: PreTrainedModel, runs: list[Run], is_integer: bool = False) -> None:
-    rounded = rounded_logprobs(reference, runs, is_integer)
+    rounded = rounded_logprobs(reference, runs, round_to_int8 if ON_CPU and is_integer else None)
     errors = compare(runs, reference_logprobs(reference, runs), rounded)
     bound = max(CPU_TOLERANCE, ROUNDING_ALLOWANCE * errors.transformers)
     print(f"logprobs off by {errors.baton:.2e}, bound {bound:.2e}")
@@ -118,24 +93,7 @@ def test_gguf(name: str, type: Type, size: int, tmp_path: Path) -> None:
 )
 def test_quantized_experts(name: str, format: str, size: int, tmp_path: Path) -> None:
     plain = write_tiny_model(name, tmp_path / "plain")
-    decoded = {key: value.float() for key, value in load_file(plain / "model.safetensors").items()}
-    packed = dict(decoded)
-    generator = torch.Generator().manual_seed(0)
-    for key, weight in decoded.items():
-        is_matrix = "_proj" in key or ".experts." in key
-        if not is_matrix or (format == "fp8-block" and len(weight) % 128 != 0):
-            continue
-        # The quantizers cannot scale a row of zeros.
-        noise = 1e-5 * torch.randn(weight.shape, generator=generator)
-        tensors, decoded[key] = FORMATS[format].quantize(weight + noise)
-        del packed[key]
-        prefix = key.removesuffix("weight")
-        packed |= {prefix + suffix: value.contiguous() for suffix, value in tensors.items()}
-    save_file(decoded, plain / "model.safetensors")
-    save_file(packed, tmp_path / "model.safetensors")
-    config = json.loads((plain / "config.json").read_text())
-    config["quantization_config"] = FORMATS[format].config
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    write_quantized(plain, tmp_path, format)
     check(load_reference(plain, torch.float32), run_prompts(tmp_path, size), format != "fp8-block")
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.lora_test import CONFIGS, load, write_adapter
+from tests.e2e.lora_test import CONFIGS, load
+from tests.support.adapters import write_adapter
 from tests.support.clients import grpcurl, post
 from tests.support.cluster import (
     Cluster,

@@ -10,13 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from tests.e2e import quantized_test
+from tests.support.adapters import write_adapter
+from tests.support.clients import post
 from tests.support.commands import FREE_PORTS, error_of
 from tests.support.parity import (
     CPU_TOLERANCE,
@@ -48,21 +49,6 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "alpha_pattern": {"1.mlp.down_proj": 60, "c_proj": 7},
     },
 }
-
-
-def write_adapter(base: PreTrainedModel, folder: Path, **config: Any) -> PreTrainedModel:
-    """Returns PEFT's model. The adapter's values are ones that bfloat16 holds."""
-    transposed = base.config.model_type == "gpt2"
-    model = peft.get_peft_model(
-        copy.deepcopy(base), peft.LoraConfig(fan_in_fan_out=transposed, **config)
-    )
-    generator = torch.Generator().manual_seed(len(folder.name))
-    for name, parameter in model.requires_grad_(False).named_parameters():
-        if "lora_" in name:
-            parameter.normal_(0, 0.4 / parameter.shape[-1] ** 0.5, generator=generator)
-            parameter.copy_(parameter.bfloat16())
-    model.save_pretrained(folder)
-    return model.eval().base_model.model
 
 
 def load(folder: Path) -> PreTrainedModel:
@@ -189,6 +175,7 @@ def test_damaged_adapters_are_refused(server: Server, root: Path) -> None:
         (tensors | {key: tensors[key][1:]}, f"{module} adapts a matrix of 191 x 128"),
         (tensors | {key: tensors[key][:, 1:].contiguous()}, "a lora_B of rank 7"),
         (tensors | {key: tensors[key] / 0}, "not finite"),
+        ({n.replace(".layers.", ".blocks."): t for n, t in tensors.items()}, "cannot be adapted"),
     ]:
         save_file(changed, weights)
         assert cause in refusal_of(server, "damaged")
@@ -199,6 +186,23 @@ def test_damaged_adapters_are_refused(server: Server, root: Path) -> None:
     assert "--lora-modules a=" in error_of(
         "worker", root / "base", *FREE_PORTS, "--lora-modules", f"a={folder}"
     )
+
+
+def test_what_is_reloaded_under_a_name_finds_nothing_of_the_old_in_the_cache(
+    server: Server, root: Path
+) -> None:
+    base, folder = load(root / "base"), root / "adapters/changing"
+    other_scale = CONFIGS["all"] | {"lora_alpha": 4}
+    prompt = tuple(random_tokens(75))
+    # The second has the tensors of the first, and the third has its scale.
+    for config in (CONFIGS["all"], other_scale, CONFIGS["all"] | {"target_modules": ["v_proj"]}):
+        reference = write_adapter(base, folder, **config)
+        post(server, "/v1/load_lora_adapter", lora_name="a", lora_path=folder.name)
+        runs = [complete(replace(server, model="a"), prompt, 12) for _ in range(2)]
+        post(server, "/v1/unload_lora_adapter", lora_name="a")
+        assert [run.cached_tokens for run in runs] == [0, 64]
+        rounded = reference if ON_CPU else copy.deepcopy(reference).bfloat16()
+        assert_matches(runs, reference, rounded)
 
 
 def test_only_the_configured_folder_is_read(server: Server, root: Path) -> None:

@@ -15,14 +15,14 @@ import functools
 import json
 import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from tests.support.commands import FREE_PORTS, error_of
 from tests.support.parity import (
     CPU_TOLERANCE,
     ON_CPU,
@@ -32,7 +32,8 @@ from tests.support.parity import (
     complete,
     reference_logprobs,
 )
-from tests.support.quantizers import FORMATS, fp8
+from tests.support.quantized_models import input_rounding
+from tests.support.quantizers import FORMATS
 from tests.support.server import Argument, Server, serve, write_dummy_model
 from tests.support.tiny_models import VOCAB_SIZE, random_tokens, randomize
 
@@ -91,26 +92,12 @@ def write_model(name: str, folder: Path) -> PreTrainedModel:
     return model
 
 
-def round_to_int8(inputs: torch.Tensor) -> torch.Tensor:
-    blocks = inputs.unflatten(-1, (-1, 32))
-    steps = blocks.abs().amax(-1, keepdim=True) / 127
-    return ((blocks / steps).round() * steps).flatten(-2)
-
-
-def round_to_fp8(inputs: torch.Tensor) -> torch.Tensor:
-    return fp8(inputs[0].float())[1][None].to(inputs.dtype)
-
-
 def with_rounding(model: PreTrainedModel, name: str) -> PreTrainedModel:
     model = copy.deepcopy(model)
-    rounding: Callable[[torch.Tensor], torch.Tensor] | None
-    if ON_CPU:
-        rounding = None if name.startswith("fp8") else round_to_int8
-    else:
-        rounding = round_to_fp8 if name.startswith("fp8") and name != "fp8-block" else None
+    if not ON_CPU:
         for parameter in model.parameters():  # Not the buffers: RoPE's frequencies stay exact.
             parameter.data = parameter.data.bfloat16()
-    if rounding:
+    if rounding := input_rounding(name):
         for module in projections(model).values():
             module.register_forward_pre_hook(lambda _, inputs: rounding(inputs[0]))
     return model
@@ -169,13 +156,30 @@ def test_format(name: str, tmp_path: Path, capsys: pytest.CaptureFixture[str]) -
 
 @pytest.mark.skipif(not ON_CPU, reason="needs several GPUs, and the cuts are the same")
 @pytest.mark.parametrize(
-    ("name", "shards"), [("awq", 2), ("gptq-act-order", 3), ("fp8-block", 4), ("nvfp4", 3)]
+    ("name", "shards"),
+    [("awq", 2), ("gptq-act-order", 2), ("gptq-act-order", 3), ("fp8-block", 4), ("nvfp4", 3)],
 )
 def test_shards_that_cut_through_groups(name: str, shards: int, tmp_path: Path) -> None:
     model = write_model(name, tmp_path)
     with start(tmp_path, *FORMATS[name].flags, "--tensor-parallel-size", shards) as server:
         runs = run_prompts(server)
     check(model, name, runs)
+
+
+def test_both_versions_of_gptq_give_the_same_bits(tmp_path: Path) -> None:
+    write_model("gptq", tmp_path)
+    with start(tmp_path, "--deterministic") as server:
+        expected = run_prompts(server)
+
+    path = tmp_path / "model.safetensors"
+    tensors = {key: value.clone() for key, value in load_file(path).items()}
+    # The first version stores each zero point less one.
+    save_file({k: v + 0x11111111 if k.endswith("qzeros") else v for k, v in tensors.items()}, path)
+    assert "check sym and checkpoint_format" in error_of("worker", tmp_path, *FREE_PORTS)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace('format": "gptq"', 'format": "gptq_v2"'))
+    with start(tmp_path, "--deterministic") as server:
+        assert run_prompts(server) == expected
 
 
 @pytest.mark.parametrize(("name", "bits"), [("nvfp4", 4.5), ("q4_k_m", 6.5625)])

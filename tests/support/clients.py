@@ -42,16 +42,19 @@ class GrpcClient:
         options = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
         self.channel = grpc.insecure_channel(server.grpc_target, options)
 
-    def start(self, method: str, request: Json, timeout: float = REQUEST_SECONDS) -> Any:
+    def start(
+        self, method: str, request: Json, timeout: float = REQUEST_SECONDS, request_id: str = ""
+    ) -> Any:
         """Starts a call: an iterator of messages if it streams, otherwise a future."""
         descriptor = self._pool.FindMethodByName(f"{SERVICE}.{method}")
         request_type = message_factory.GetMessageClass(descriptor.input_type)
         reply_type = message_factory.GetMessageClass(descriptor.output_type)
         signature = (f"/{SERVICE}/{method}", request_type.SerializeToString, reply_type.FromString)
         message = json_format.ParseDict(request, request_type())
+        metadata = [("x-request-id", request_id)] if request_id else None
         if descriptor.server_streaming:
-            return self.channel.unary_stream(*signature)(message, timeout)
-        return self.channel.unary_unary(*signature).future(message, timeout)
+            return self.channel.unary_stream(*signature)(message, timeout, metadata)
+        return self.channel.unary_unary(*signature).future(message, timeout, metadata)
 
     def call(self, method: str, request: Json) -> Any:
         return self.start(method, request).result()

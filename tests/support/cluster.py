@@ -59,12 +59,13 @@ def write_random_model(
     kv_heads: int = 2,
     num_layers: int | None = None,
     hidden_size: int = 128,
+    vocab_size: int = 1 << 16,
 ) -> Path:
     """A tiny Llama checkpoint, which computes prompts at once but decodes slowly enough to catch.
 
     On the CPU its large vocabulary sets the pace, and on a GPU its depth.
     """
-    vocab_size, head_dim = 1 << 16, 64
+    head_dim = 64
     num_layers = num_layers or (2 if device() == "cpu" else 32)
     write_dummy_model(
         folder,

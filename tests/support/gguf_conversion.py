@@ -18,9 +18,13 @@ ARCHITECTURES = {
     "gemma2": "gemma2",
     "gemma3_text": "gemma3",
     "gpt_neox": "gptneox",
+    "llama": "llama",
+    "mistral": "llama",
     "mixtral": "llama",
     "phi3": "phi3",
+    "qwen2": "qwen2",
     "qwen2_moe": "qwen2moe",
+    "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
 }
 # Keys that hold a field of the config as it is, if it has that field.
@@ -52,13 +56,18 @@ _FIELDS = {
 }
 
 
+def _head_dim(config: Any) -> int:
+    return int(
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+
+
 def _rope_keys(config: Any) -> Metadata:
     both = config.rope_parameters
     rope = both.get("full_attention", both)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     keys = {
         "rope.freq_base": float(rope["rope_theta"]),
-        "rope.dimension_count": int(head_dim * rope.get("partial_rotary_factor", 1)),
+        "rope.dimension_count": int(_head_dim(config) * rope.get("partial_rotary_factor", 1)),
         "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
     }
     if "sliding_attention" in both:
@@ -105,7 +114,8 @@ def _metadata(config: Any, split_latent: bool) -> Metadata:
         keys["attention.sliding_window_pattern"] = ["sliding" in kind for kind in layer_types]
     architecture = ARCHITECTURES[config.model_type]
     prefixed = {f"{architecture}.{key}": value for key, value in keys.items()}
-    return {"general.architecture": architecture} | prefixed
+    end = {"tokenizer.ggml.eos_token_id": config.eos_token_id}
+    return {"general.architecture": architecture} | end | prefixed
 
 
 def _views(config: Any, name: str, tensor: torch.Tensor, split: bool) -> dict[str, torch.Tensor]:
@@ -127,8 +137,8 @@ def _views(config: Any, name: str, tensor: torch.Tensor, split: bool) -> dict[st
         return {name.replace("kv_b", "k_b"): keys.mT, name.replace("kv_b", "v_b"): values}
     if "query_key_value" in name:
         return {name: tensor.view(heads, 3, -1, *columns).transpose(0, 1)}
-    if config.model_type == "mixtral" and ("q_proj" in name or "k_proj" in name):
-        half = config.hidden_size // heads // 2
+    if ARCHITECTURES[config.model_type] == "llama" and ("q_proj" in name or "k_proj" in name):
+        half = _head_dim(config) // 2
         return {name: tensor.view(-1, 2, half, *columns).transpose(1, 2)}
     return {name: tensor}
 

@@ -423,11 +423,14 @@ def random_tokens(count: int) -> list[int]:
     return [int(token) for token in torch.randint(VOCAB_SIZE, (count,), generator=generator)]
 
 
-def write_tiny_model(name: str, folder: Path) -> Path:
-    """Writes TINY_MODELS[name] into `folder`. It has no tokenizer, so prompts are token ids."""
+def write_tiny_model(name: str, folder: Path, **fields: Any) -> Path:
+    """Writes TINY_MODELS[name], with further `fields` in its config, into `folder`.
+
+    It has no tokenizer, so prompts are token ids.
+    """
     tiny = TINY_MODELS[name]
     # transformers edits the nested parts of a config in place, so it gets a copy.
-    config_text = json.dumps(tiny.config)
+    config_text = json.dumps(tiny.config | fields)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(config_text)))
     randomize(model, zlib.crc32(name.encode()))
     model.to(tiny.dtype).save_pretrained(

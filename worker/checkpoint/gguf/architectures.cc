@@ -102,9 +102,15 @@ constexpr GgufModule kGptNeoXModules[] = {
 };
 
 constexpr GgufModule kGptNeoXLayer[] = {
-    {"attn_norm", "input_layernorm", kBias},   {"attn_qkv", "attention.query_key_value", kBias},
-    {"attn_output", "attention.dense", kBias}, {"ffn_norm", "post_attention_layernorm", kBias},
-    {"ffn_up", "mlp.dense_h_to_4h", kBias},    {"ffn_down", "mlp.dense_4h_to_h", kBias},
+    {"attn_norm", "input_layernorm", kBias},
+    {.gguf = "attn_qkv",
+     .hugging_face = "attention.query_key_value",
+     .may_have_bias = true,
+     .sorted_qkv = true},
+    {"attn_output", "attention.dense", kBias},
+    {"ffn_norm", "post_attention_layernorm", kBias},
+    {"ffn_up", "mlp.dense_h_to_4h", kBias},
+    {"ffn_down", "mlp.dense_4h_to_h", kBias},
 };
 
 constexpr GgufModule kGpt2Modules[] = {

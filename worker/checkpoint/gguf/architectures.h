@@ -21,6 +21,9 @@ struct GgufModule {
   bool interleaved = false;
   // The file has only "NAME.bias", and the other name is that tensor's.
   bool is_bare_bias = false;
+  // The file has all queries, then all keys and then all values. Hugging Face's tensor, and so an
+  // adapter for it, has each head's three together.
+  bool sorted_qkv = false;
 };
 
 // In a Hugging Face name, it stands for each expert's index. The file has them all in one tensor.

@@ -26,10 +26,21 @@ namespace {
 struct Source {
   std::string name;
   int interleaved_head_dim = 0;  // As InterleavedRow takes it.
+  int sorted_head_dim = 0;       // 0 unless the module has `sorted_qkv`.
   // If not 0, the tensor has a slab for each expert, and this is one of them.
   int num_experts = 0;
   int expert = 0;
 };
+
+// Where the file has the `row` of Hugging Face's tensor, which has `num_rows`.
+int StoredRow(const Source& source, int row, int num_rows) {
+  const int head_dim = source.sorted_head_dim;
+  if (head_dim == 0) return InterleavedRow(row, source.interleaved_head_dim);
+  const int head = row / head_dim / 3;
+  const int kind = row / head_dim % 3;
+  return kind * (num_rows / 3) + head * head_dim + row % head_dim;
+}
+
 // By Hugging Face's name, every tensor that the model may have.
 using Sources = absl::flat_hash_map<std::string, Source>;
 
@@ -52,9 +63,10 @@ void AddSources(std::span<const GgufModule> modules, std::string_view prefix,
     } else if (module.is_bare_bias) {
       sources[name] = {stored + ".bias"};
     } else {
-      const int head_dim = module.interleaved ? sizes.head_dim : 0;
-      sources[name + ".weight"] = {stored + ".weight", head_dim};
-      if (module.may_have_bias) sources[name + ".bias"] = {stored + ".bias", head_dim};
+      const int interleaved = module.interleaved ? sizes.head_dim : 0;
+      const int sorted = module.sorted_qkv ? sizes.head_dim : 0;
+      sources[name + ".weight"] = {stored + ".weight", interleaved, sorted};
+      if (module.may_have_bias) sources[name + ".bias"] = {stored + ".bias", interleaved, sorted};
     }
   }
 }
@@ -95,25 +107,22 @@ class GgufCheckpoint final : public Checkpoint {
                           model_.Get(source->name, Extents(*source, shape)));
     const GgmlType& type = *tensor->type;
     const int head_dim = source->interleaved_head_dim;
-    const char* data =
-        tensor->bytes.data() + type.RowBytes(shape.cols) * shape.rows * source->expert;
+    const bool needs_copy = source->sorted_head_dim > 0 || (head_dim > 0 && type.plain.has_value());
+    const char* data = needs_copy ? Reorder(*tensor, *source) : tensor->bytes.data();
+    data += type.RowBytes(shape.cols) * shape.rows * source->expert;
     if (!type.plain.has_value()) {
       return WeightPart{.rows = shape.rows,
                         .quantized = MakeGgmlMatrix(type, data, shape.rows, shape.cols, head_dim)};
     }
-    return WeightPart{.data = head_dim == 0 ? data : Reorder(*tensor, head_dim),
-                      .dtype = *type.plain,
-                      .rows = shape.rows,
-                      .row_stride = shape.cols};
+    return WeightPart{
+        .data = data, .dtype = *type.plain, .rows = shape.rows, .row_stride = shape.cols};
   }
 
   absl::StatusOr<std::vector<float>> GetVector(std::string_view name, int size) const override {
     ABSL_ASSIGN_OR_RETURN(const Source* source, FindSource(name));
     ABSL_ASSIGN_OR_RETURN(const std::vector<float> stored, model_.GetVector(source->name, size));
     std::vector<float> values(size);
-    for (int i = 0; i < size; ++i) {
-      values[i] = stored[InterleavedRow(i, source->interleaved_head_dim)];
-    }
+    for (int i = 0; i < size; ++i) values[i] = stored[StoredRow(*source, i, size)];
     return values;
   }
 
@@ -144,15 +153,16 @@ class GgufCheckpoint final : public Checkpoint {
     return {shape.rows, shape.cols};
   }
 
-  // Strides cannot undo the interleaving, so a plain matrix is copied, once.
-  const char* Reorder(const GgufTensor& tensor, int head_dim) const {
+  // Strides cannot undo the converter's order of rows, so the matrix is copied, once.
+  const char* Reorder(const GgufTensor& tensor, const Source& source) const {
     const absl::MutexLock lock(mutex_);
     std::vector<char>& copy = reordered_[tensor.name];
     if (!copy.empty()) return copy.data();
     copy.reserve(tensor.bytes.size());
     const size_t row_bytes = tensor.type->RowBytes(tensor.shape.back());
-    for (int row = 0; row < tensor.shape.front(); ++row) {
-      const char* stored = tensor.bytes.data() + InterleavedRow(row, head_dim) * row_bytes;
+    const auto num_rows = static_cast<int>(tensor.shape.front());
+    for (int row = 0; row < num_rows; ++row) {
+      const char* stored = tensor.bytes.data() + StoredRow(source, row, num_rows) * row_bytes;
       copy.insert(copy.end(), stored, stored + row_bytes);
     }
     return copy.data();

@@ -18,6 +18,7 @@ TensorNames GptNeoXNames() {
           .feed_forward_norm = "post_attention_layernorm",
           .up = {"mlp.dense_h_to_4h"},
           .down = "mlp.dense_4h_to_h",
+          .qkv_by_head = true,
           .other_output = "lm_head"};
 }
 
@@ -25,7 +26,6 @@ TensorNames GptNeoXNames() {
 
 absl::StatusOr<ModelSpec> GptNeoXSpec(const Config& config) {
   ModelSpec spec = {.norm = NormKind::kLayer, .feed_forward_bias = true, .names = GptNeoXNames()};
-  spec.names.qkv_by_head = !config.Has(kFromGgufKey);
   ABSL_RETURN_IF_ERROR(ReadUngroupedSizes(config,
                                           {.vocab_size = 50432,
                                            .max_position_embeddings = 2048,
