@@ -15,7 +15,7 @@ import jsonschema
 import pytest
 
 from tests.support.schemas import suite_groups
-from tests.support.server import REPOSITORY
+from tests.support.server import baton_binary
 
 
 class RefusedError(Exception):
@@ -41,7 +41,7 @@ class Oracle:
 
 @pytest.fixture(scope="module")
 def oracle() -> Iterator[Oracle]:
-    tool = REPOSITORY / "build/test-bin/grammar_tool"
+    tool = baton_binary().parents[1] / "test-bin/grammar_tool"
     pipe = subprocess.PIPE
     with subprocess.Popen(tool, stdin=pipe, stdout=pipe, text=True) as process:
         yield Oracle(process)
