@@ -10,12 +10,13 @@ from typing import Any
 
 import gguf
 import torch
+from gguf import GGMLQuantizationType as Type
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
 from tests.support.gguf_conversion import ARCHITECTURES, convert_model
-from tests.support.gguf_models import Metadata, Tensor, Type, write_gguf
+from tests.support.gguf_models import Metadata, Tensor, write_gguf
 from tests.support.parity import load_reference
 from tests.support.server import REPOSITORY
 from tests.support.streams import EVERY_SAMPLER

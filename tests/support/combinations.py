@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gguf import GGMLQuantizationType as Type
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
@@ -14,7 +15,6 @@ from tests.support.adapters import write_adapter
 from tests.support.cluster import write_random_model
 from tests.support.dequantizers import dequantize, read_tensors
 from tests.support.gguf_conversion import ARCHITECTURES, convert_model
-from tests.support.gguf_models import Type
 from tests.support.parity import ON_CPU, load_reference
 from tests.support.quantize import SAMPLE_TOKENS, quantize, write_text
 from tests.support.quantized_models import Rounding, input_rounding, write_quantized
