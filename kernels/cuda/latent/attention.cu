@@ -113,7 +113,12 @@ class EntryCopier {
       const uint32_t to = stage + entry * S::kEntryStride + first_byte;
 #pragma unroll
       for (int run = 0; run < S::kEntryBytes; run += kLanes * 16) {
-        if (run + first_byte < S::kEntryBytes) CopyAsync(to + run, from + run, key_ < task_.end);
+        if (run + first_byte >= S::kEntryBytes) continue;
+        if (kReadsOnce && key_ < task_.end) {
+          CopyAsyncWithPolicy(to + run, from + run, CachePolicy(/*evict_first=*/true));
+        } else {
+          CopyAsync(to + run, from + run, key_ < task_.end);
+        }
       }
     }
     CommitCopies();
@@ -124,6 +129,9 @@ class EntryCopier {
 
  private:
   static constexpr int kLanes = S::kThreads / S::kKeys;
+  // Narrow blocks only decode, so their entries stream past. They should not push results out of
+  // L2.
+  static constexpr bool kReadsOnce = S::kRows == kNarrowRows;
 
   __device__ int FindBlock() const {
     if (key_ >= task_.end) return 0;
