@@ -14,9 +14,6 @@ function(baton_test name)
   target_link_libraries(${name} PRIVATE
     baton_test_support ${arg_DEPS} GTest::gmock GTest::gmock_main
     protobuf::libprotobuf)  # The precompiled header needs its definitions.
-  if(CMAKE_CXX_FLAGS_RELEASE MATCHES sanitize=thread)
-    target_link_libraries(${name} PRIVATE baton_tsan_mutex)
-  endif()
   target_compile_options(${name} PRIVATE ${test_options})
   target_precompile_headers(${name} REUSE_FROM pch_test)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)

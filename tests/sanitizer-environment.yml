@@ -1,4 +1,4 @@
-# Clang, for libFuzzer and the sanitizers. `./dev sanitize` installs these into .env/sanitizer.
+# Clang, for libFuzzer and the sanitizers. `./dev fuzz` installs these into .env/sanitizer.
 name: baton-sanitizer
 channels:
   - conda-forge

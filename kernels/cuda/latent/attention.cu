@@ -129,8 +129,7 @@ class EntryCopier {
 
  private:
   static constexpr int kLanes = S::kThreads / S::kKeys;
-  // Narrow blocks only decode, so their entries stream past. They should not push results out of
-  // L2.
+  // Narrow blocks only decode, so their entries stream past and should be the first to leave L2.
   static constexpr bool kReadsOnce = S::kRows == kNarrowRows;
 
   __device__ int FindBlock() const {
