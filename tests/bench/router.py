@@ -9,7 +9,6 @@ import ctypes
 import json
 import os
 import re
-import resource
 import selectors
 import shutil
 import socket
@@ -27,6 +26,7 @@ from tests.support.server import (
     REQUEST_SECONDS,
     Server,
     find_model,
+    raise_open_file_limit,
     start,
     wait_until,
     write_dummy_model,
@@ -184,8 +184,7 @@ def measure_tokenizer(router: Server, tokenizer: Path, text: str) -> None:
 
 def run() -> None:
     # The usual limit of 1,024 descriptors is too close to the number of streams.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    raise_open_file_limit()
     tokenizer = find_model(CHAT_MODEL)
     with start_router(tokenizer) as router:
         measure_streams(router, "gRPC", stream_over_grpc)

@@ -5,7 +5,6 @@ The router's memory and each request's time are capped, far below what quadratic
 
 import contextlib
 import json
-import resource
 import socket
 from urllib.parse import urlsplit
 
@@ -15,7 +14,7 @@ import pytest
 
 from tests.support.clients import grpc_client
 from tests.support.commands import DUMMY_FLAGS
-from tests.support.server import serve, wait_until, write_dummy_model
+from tests.support.server import raise_open_file_limit, serve, wait_until, write_dummy_model
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -155,10 +154,9 @@ def test_the_schemas_of_a_requests_tools_share_one_limit(server):
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_connections_past_the_limit_are_refused_until_others_close(dummy_model, protocol):
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = raise_open_file_limit()
     if most < MAX_CONNECTIONS + 1000:
         pytest.skip(f"a process may open only {most} files")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with serve(dummy_model, *DUMMY_FLAGS) as server, contextlib.ExitStack() as held:
         target = urlsplit(server.url if protocol == "http" else f"//{server.grpc_target}")
         # A gRPC server speaks first.

@@ -11,7 +11,6 @@ import json
 import os
 import random
 import re
-import resource
 import signal
 import statistics
 import threading
@@ -26,7 +25,7 @@ import pytest
 from tests.support.clients import grpc_client, send_and_hold
 from tests.support.cluster import Cluster, WorkerSpec, kill, start_cluster, terminate
 from tests.support.load_clients import CLIENTS, Call, Ending
-from tests.support.server import Server, wait_until, write_dummy_model
+from tests.support.server import Server, raise_open_file_limit, wait_until, write_dummy_model
 
 SECONDS = float(os.environ.get("BATON_SOAK_SECONDS", 8))
 NUM_SAMPLES = 80
@@ -198,8 +197,7 @@ def peak_memory(server: Server) -> int:
 
 def test_open_streams_cost_the_router_little(tmp_path: Path) -> None:
     """Each has a prompt of 1,000 tokens, and is being generated."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    raise_open_file_limit()
     model = write_dummy_model(tmp_path, hidden_size=16, intermediate_size=16, num_hidden_layers=1)
     sizes = ("--max-num-seqs", NUM_OPEN_STREAMS, "--kv-cache-tokens", 64 * NUM_OPEN_STREAMS)
     # The prompts differ only in their last block, so a few such steps start them all.

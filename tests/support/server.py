@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -83,6 +84,13 @@ def write_dummy_model(folder: Path, **overrides: object) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | overrides))
     return folder
+
+
+def raise_open_file_limit() -> int:
+    """Lets this process open as many files as the host allows, and returns that number."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return most
 
 
 def wait_until(condition: Callable[[], object], what: str, seconds: float = 60) -> None:
