@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <chrono>
+#include <condition_variable>
 #include <cstring>
 #include <future>
 #include <mutex>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -27,6 +29,7 @@ constexpr size_t kScratchBytes = size_t{16} << 20;
 // Enqueuing an op takes microseconds, and connecting takes seconds.
 constexpr std::chrono::milliseconds kYieldTime{2};
 constexpr std::chrono::microseconds kSleepTime{200};
+constexpr std::chrono::milliseconds kWatchInterval{500};
 // Ending a communicator can wait for a rank that is gone.
 constexpr std::chrono::seconds kReleaseTimeout{2};
 
@@ -46,9 +49,13 @@ absl::Status Describe(const nccl::Library& nccl, Result result) {
 class Communicator {
  public:
   Communicator(const nccl::Library& nccl, int device_index)
-      : nccl_(nccl), device_index_(device_index) {}
+      : nccl_(nccl),
+        device_index_(device_index),
+        watcher_([this](const std::stop_token& stop) { Watch(stop); }) {}
 
   ~Communicator() {
+    watcher_.request_stop();
+    watcher_.join();
     Release(status().ok() ? nccl_.destroy : nccl_.abort);
     if (released_.valid()) released_.wait_for(kReleaseTimeout);
   }
@@ -101,6 +108,16 @@ class Communicator {
   }
 
  private:
+  // An op that meets a network error never ends by itself, and whoever waits for its step does not
+  // poll. NCCL tells of the error only when it is asked.
+  void Watch(const std::stop_token& stop) {
+    std::condition_variable_any sleeper;
+    std::unique_lock lock(mutex_);
+    while (!sleeper.wait_for(lock, stop, kWatchInterval, [&] { return stop.stop_requested(); })) {
+      Poll();
+    }
+  }
+
   // The three below need the mutex.
   Result Poll() {
     Result state = Result::kSuccess;
@@ -136,6 +153,8 @@ class Communicator {
   nccl::Communicator* handle_ = nullptr;
   absl::Status failure_;
   std::future<void> released_;
+
+  std::jthread watcher_;  // Last, since it uses the members above.
 };
 
 class NcclCollective final : public Collective {

@@ -40,7 +40,8 @@ absl::StatusOr<Library> Load() {
     return library;
   }
   return absl::UnavailableError(
-      absl::StrCat("tensor parallelism on GPUs needs NCCL 2.14 or later: ", dlerror()));
+      absl::StrCat("tensor parallelism on GPUs needs NCCL 2.14 or later (", dlerror(),
+                   "); install it, or add its folder to LD_LIBRARY_PATH"));
 }
 
 }  // namespace
