@@ -4,6 +4,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -43,10 +44,12 @@ void AddListenFlags(FlagSet& flags, ListenOptions& options) {
 void AddRouterFlags(FlagSet& flags, RouterOptions& options) {
   flags.StartGroup("Router");
   DispatchOptions& dispatch = options.dispatch;
+  const auto named = [](RoutingPolicy policy) {
+    return std::pair(std::string(RoutingPolicyName(policy)), policy);
+  };
   flags.AddChoice("--routing", dispatch.routing, "How a request's worker is chosen",
-                  {{"cache-aware", RoutingPolicy::kCacheAware},
-                   {"least-load", RoutingPolicy::kLeastLoad},
-                   {"round-robin", RoutingPolicy::kRoundRobin}});
+                  {named(RoutingPolicy::kCacheAware), named(RoutingPolicy::kLeastLoad),
+                   named(RoutingPolicy::kRoundRobin)});
   flags.AddSwitch("--failover", dispatch.failover,
                   "Continue a lost worker's requests on another. Default: on");
   flags.Add("--worker-timeout", dispatch.worker_timeout,
@@ -115,6 +118,25 @@ void AddLoadFlags(FlagSet& flags, EngineOptions& options) {
       TextThat("all, auto or a number", IsExpertCount, "all|auto|N"));
 }
 
+void AddAdapterFlags(FlagSet& flags, EngineOptions& options) {
+  flags
+      .Add("--lora-modules", options.lora_modules,
+           "LoRA adapters, which requests name as their model",
+           TextThat(
+               "NAME=FOLDER", [](const std::string& text) { return absl::StrContains(text, '='); },
+               "NAME=FOLDER"))
+      .kind = Flag::Kind::kPairs;
+  flags.Add("--lora-dir", options.lora_dir,
+            "The folder from which admin calls may load adapters. Default: none");
+  flags.AddSwitch("--enable-lora", options.enable_lora,
+                  "Accepted for vLLM's sake; --lora-modules or --lora-dir is enough");
+  flags.Add("--max-loras", options.max_loras, "Adapters on the device, and so in one batch",
+            Integer(1, 1024));
+  flags.Add("--max-lora-rank", options.max_lora_rank,
+            "The highest rank of an adapter. Default: that of --lora-modules, and at least 16",
+            Integer(1, kMaxAdapterRank));
+}
+
 void AddEngineFlags(FlagSet& flags, EngineOptions& options) {
   AddLoadFlags(flags, options);
   flags.Add("--tensor-parallel-size", options.tensor_parallel_size,
@@ -148,22 +170,7 @@ void AddEngineFlags(FlagSet& flags, EngineOptions& options) {
   flags.Add("--speculative-config", options.speculative_config,
             R"(Speculative decoding, as JSON: {"method": "ngram", "num_speculative_tokens": 5}, )"
             R"(or a draft "model" in place of the method. Default: off)");
-  flags
-      .Add("--lora-modules", options.lora_modules,
-           "LoRA adapters, which requests name as their model",
-           TextThat(
-               "NAME=FOLDER", [](const std::string& text) { return absl::StrContains(text, '='); },
-               "NAME=FOLDER"))
-      .kind = Flag::Kind::kPairs;
-  flags.Add("--lora-dir", options.lora_dir,
-            "The folder from which admin calls may load adapters. Default: none");
-  flags.AddSwitch("--enable-lora", options.enable_lora,
-                  "Accepted for vLLM's sake; --lora-modules or --lora-dir is enough");
-  flags.Add("--max-loras", options.max_loras, "Adapters on the device, and so in one batch",
-            Integer(1, 1024));
-  flags.Add("--max-lora-rank", options.max_lora_rank,
-            "The highest rank of an adapter. Default: that of --lora-modules, and at least 16",
-            Integer(1, kMaxAdapterRank));
+  AddAdapterFlags(flags, options);
   flags.Add("--swap-space", options.swap_space,
             "GiB of host memory per worker that keep evicted KV blocks; 0 is none",
             Real("GiB, from 0 to 65536", [](double gib) { return gib >= 0 && gib <= 65536; }));
@@ -271,7 +278,9 @@ void AddFlags(FlagSet& flags, DrainCommand& command) {
 }
 
 void AddFlags(FlagSet& flags, ChatCommand& command) {
-  flags.Add("MESSAGE", command.message, "Answer this one message, and exit");
+  flags.Add("MESSAGE", command.message,
+            "Answer this one message, and exit. Default: a conversation at a terminal, "
+            "or else all of standard input");
   AddClientFlags(flags, command.target, command.model);
   flags.Add("--system-prompt", command.system_prompt, "The system message");
   flags.Add("--temperature", command.temperature, "0 is greedy. Default: the model's",

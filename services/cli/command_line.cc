@@ -34,6 +34,7 @@ void SetConventions(CLI::App& app) {
   app.allow_extras();
   app.get_formatter()->column_width(36);
   app.get_formatter()->right_column_width(64);
+  app.get_formatter()->enable_default_flag_values(false);
 }
 
 void Declare(CLI::App& app, const Flag& flag) {
@@ -42,7 +43,8 @@ void Declare(CLI::App& app, const Flag& flag) {
     const std::string negation = flag.negatable ? ",!--no-" + flag.name.substr(2) : "";
     option = app.add_flag(flag.name + negation, flag.help);
   } else {
-    option = app.add_option(flag.name, CLI::callback_t(), flag.help);
+    option = app.add_option(flag.name, CLI::callback_t(),
+                            flag.help + (flag.required ? ". Required" : ""));
     option->type_name(flag.type_name)->default_str(flag.default_text);
   }
   if (flag.kind == Kind::kWords || flag.kind == Kind::kPairs) option->expected(-1);
@@ -75,6 +77,18 @@ Words KnownWords(const CLI::App& app) {
   return known;
 }
 
+// What to do about a word that is no flag, and is like nothing that `app` takes.
+std::string AdviseOnStrayWord(const CLI::App& app) {
+  Words commands;
+  for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
+  if (!commands.empty())
+    return absl::StrCat("the commands are ", absl::StrJoin(commands, ", "), ".");
+  const auto positionals =
+      app.get_options([](const CLI::Option* option) { return option->get_positional(); });
+  if (positionals.empty()) return "";
+  return absl::StrCat("if it is part of ", positionals.back()->get_name(), ", put that in quotes.");
+}
+
 // What may have been meant by a word that `app` does not take; empty if there is no telling.
 std::string GuessIntent(const CLI::App& app, const std::string& word) {
   for (const CLI::Option* option : app.get_options()) {
@@ -92,6 +106,7 @@ std::string GuessIntent(const CLI::App& app, const std::string& word) {
     if (word.size() > 3 && name.starts_with(word)) fits.push_back(name);
   }
   if (!fits.empty()) return absl::StrCat("did you mean ", absl::StrJoin(fits, " or "), "?");
+  if (!word.starts_with('-')) return AdviseOnStrayWord(app);
 
   const CLI::App& program = app.get_parent() == nullptr ? app : *app.get_parent();
   for (const CLI::App* command : program.get_subcommands({})) {

@@ -86,6 +86,8 @@ bool IsRepoName(std::string_view name) {
   const auto allowed = [](char c) {
     return absl::ascii_isalnum(c) || absl::StrContains("-_./", c);
   };
+  // A GGUF file's bare name is a wrong path, and not a model without an owner.
+  if (name.ends_with(".gguf") && !absl::StrContains(name, '/')) return false;
   // The cache writes "/" as "--".
   return hub::IsSafeRelativePath(name) && std::ranges::all_of(name, allowed) &&
          std::ranges::count(name, '/') <= 1 && !name.starts_with('.') &&
@@ -93,6 +95,11 @@ bool IsRepoName(std::string_view name) {
 }
 
 absl::StatusOr<ModelName> ParseModelName(std::string_view model, std::string revision) {
+  if (absl::StrContains(model, "://")) {
+    return absl::InvalidArgumentError(
+        "the model cannot be a URL; write its name as owner/name, or owner/name:Q4_K_M for a GGUF "
+        "file, and set HF_ENDPOINT for a mirror");
+  }
   const std::string_view repo = model.substr(0, model.find_first_of("@:"));
   if (!IsRepoName(repo)) {
     return absl::NotFoundError(absl::StrCat("there is no ",

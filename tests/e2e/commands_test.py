@@ -46,7 +46,11 @@ def closed_address() -> Iterator[str]:
 def test_version_and_help() -> None:
     assert re.fullmatch(r"baton \d+\.\d+\.\d+\n", output_of("--version"))
     assert set(COMMANDS) <= set(output_of("--help").split())
-    assert "8000" in output_of("serve", "--help")
+    serve_help = output_of("serve", "--help")
+    assert "8000" in serve_help
+    assert "{false}" not in serve_help
+    assert "Required" not in serve_help
+    assert output_of("quantize", "--help").count("Required") == 3
 
 
 @pytest.mark.parametrize(
@@ -60,6 +64,8 @@ def test_version_and_help() -> None:
         ("serve --model owner/name", "write MODEL without a flag"),
         ("router --dtype half", "it goes after serve or worker or perplexity or quantize"),
         ("--port 8001 serve", "it goes after serve or router or worker"),
+        ("run owner/name", "the commands are serve, router, worker,"),
+        ("chat why is that", "if it is part of MESSAGE, put that in quotes"),
         ("serve one two", "unknown argument 'two'"),
         ("serve --port 70000", "--port: expected a whole number from 0 to 65535"),
         ("serve --port", "--port"),
@@ -162,6 +168,20 @@ def test_bad_model_ends_serve_with_its_cause(
     for name, contents in files.items():
         (tmp_path / name).write_bytes(contents)
     assert cause in error_of("serve", tmp_path, *FREE_PORTS, "--device", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("entry", "model", "advice"),
+    [
+        ("notes.txt", ".", "name the folder that holds config.json"),
+        ("model.safetensors", "model.safetensors", "name the folder that holds config.json"),
+        ("adapter_config.json", ".", "add --lora-modules"),
+        ("snapshots", ".", "write owner/name"),
+    ],
+)
+def test_a_path_that_is_no_model(tmp_path: Path, entry: str, model: str, advice: str) -> None:
+    (tmp_path / entry).touch()
+    assert advice in error_of("serve", tmp_path / model, *FREE_PORTS, "--device", "cpu")
 
 
 def test_refused_tokenizer_ends_serve(tmp_path: Path) -> None:

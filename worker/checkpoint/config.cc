@@ -8,6 +8,20 @@
 #include "worker/checkpoint/gguf/model_config.h"
 
 namespace baton {
+namespace {
+
+// For a path that has no config.json and is no GGUF file.
+absl::Status NotAModel(const std::filesystem::path& path) {
+  std::string_view advice = "name the folder that holds config.json, or a GGUF file";
+  if (EntryExists(path / "adapter_config.json")) {
+    advice = "it is an adapter, so name its base model and add --lora-modules NAME=FOLDER";
+  } else if (EntryExists(path / "snapshots")) {
+    advice = "it is part of a Hugging Face cache, so write owner/name or a folder in its snapshots";
+  }
+  return absl::NotFoundError(absl::StrCat(path.string(), " is not a model: ", advice));
+}
+
+}  // namespace
 
 absl::StatusOr<Config> Config::Read(const std::filesystem::path& path) {
   ABSL_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
@@ -83,6 +97,7 @@ absl::StatusOr<Config> ReadModelConfig(const std::filesystem::path& model) {
     ABSL_ASSIGN_OR_RETURN(const GgufModel gguf, GgufModel::Open(model));
     return MakeGgufConfig(gguf);
   }
+  if (EntryExists(model) && !EntryExists(model / "config.json")) return NotAModel(model);
   ABSL_RETURN_IF_ERROR(RequireFolder(model));
   return Config::Read(model / "config.json");
 }

@@ -155,6 +155,8 @@ def test_local_paths_and_bad_names_never_reach_the_hub(hub, client, tmp_path):
     assert "has no revision" in client.error("--revision=v1", model=str(tmp_path))
     for model in ["", "./gone", str(tmp_path / "gone"), "a/b/c", "a/..", "a--b/c", "a b"]:
         assert client.error(model=model).startswith("NOT_FOUND: there is no folder"), model
+    assert "there is no file 'gone.gguf'" in client.error(model="gone.gguf")
+    assert "cannot be a URL" in client.error(model=f"{hub.url}/{REPO}")
     assert "not a valid revision" in client.error("--revision=../../x")
     assert hub.requests == []
 
