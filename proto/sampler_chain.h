@@ -9,6 +9,10 @@
 
 namespace baton {
 
+// Below it, sampling is greedy: dividing logits by less could overflow, and would choose the same
+// token anyway.
+inline constexpr float kMinTemperature = 1e-5F;
+
 // By number.
 inline constexpr std::array<std::string_view, 14> kStageNames = {
     "top_p_top_k", "top_a", "min_p",           "tfs",        "typical_p",  "temperature",

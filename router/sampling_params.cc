@@ -10,14 +10,13 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/check_range.h"
+#include "proto/sampler_chain.h"
 #include "router/sampler_chain.h"
 #include "router/served_model.h"
 
 namespace baton {
 namespace {
 
-// Dividing logits by less could overflow, and would choose the same token anyway.
-constexpr float kMinTemperature = 1e-5F;
 // Keeps penalized logits finite, and is far beyond any useful value.
 constexpr float kMaxRepetitionPenalty = 1000;
 constexpr int64_t kFreshSeed = -1;

@@ -17,6 +17,7 @@
 #include "absl/time/time.h"
 #include "baton/v1/admin.grpc.pb.h"
 #include "grpcpp/grpcpp.h"
+#include "proto/role_name.h"
 #include "services/cli/commands.h"
 #include "services/cli/console.h"
 #include "services/grpc/channel.h"

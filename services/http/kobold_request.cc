@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "proto/sampler_chain.h"
 #include "router/served_model.h"
 #include "services/http/message_fields.h"
 #include "services/http/openai_sampling.h"
@@ -17,8 +18,6 @@ namespace {
 using Sampling = v1::SamplingParams;
 
 constexpr size_t kMaxGenkeyBytes = 256;
-// Below it the router is greedy.
-constexpr float kMinTemperature = 1e-5F;
 // eta_cutoff and eps_cutoff count in ten-thousandths.
 constexpr float kCutoffScale = 1e4F;
 

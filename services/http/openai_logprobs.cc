@@ -6,24 +6,21 @@
 #include <array>
 #include <bit>
 #include <charconv>
-#include <cmath>
 #include <ranges>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "router/choice_output.h"
 #include "services/http/json_text.h"
 
 namespace baton {
 namespace {
 
-// OpenAI's stand-in for a token that has no chance, as JSON has no infinity.
-constexpr float kImpossibleLogprob = -9999;
-
 // The shortest decimal that reads back as the same float.
 void AppendLogprob(float logprob, std::string& out) {
   std::array<char, 32> digits;
-  const float finite = std::isfinite(logprob) ? logprob : kImpossibleLogprob;
+  const float finite = FiniteLogprob(logprob);
   out.append(digits.data(), std::to_chars(digits.begin(), digits.end(), finite).ptr);
 }
 

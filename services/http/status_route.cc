@@ -4,15 +4,11 @@
 #include <utility>
 
 #include "proto/json.h"
+#include "proto/role_name.h"
 #include "router/router.h"
 #include "services/http/pending_call.h"
 
 namespace baton {
-
-const char* RoleName(v1::Role role) {
-  if (role == v1::ROLE_PREFILL) return "prefill";
-  return role == v1::ROLE_DECODE ? "decode" : "both";
-}
 
 const char* StateName(const v1::WorkerStatus& worker) {
   return worker.draining() ? "draining" : "serving";

@@ -10,7 +10,6 @@ namespace baton {
 
 class Router;
 
-const char* RoleName(v1::Role role);
 const char* StateName(const v1::WorkerStatus& worker);
 std::string StatusJson(const v1::ClusterStatus& cluster);
 

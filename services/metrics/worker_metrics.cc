@@ -9,17 +9,12 @@
 
 #include "baton/v1/worker.pb.h"
 #include "prometheus/text_serializer.h"
+#include "proto/role_name.h"
 #include "services/metrics/series_factory.h"
 #include "worker/engine/engine.h"
 
 namespace baton {
 namespace {
-
-// As --role spells it.
-const char* RoleName(v1::Role role) {
-  if (role == v1::ROLE_PREFILL) return "prefill";
-  return role == v1::ROLE_DECODE ? "decode" : "both";
-}
 
 void AddSpeculation(const SeriesFactory& make, const EngineStats& stats) {
   make.Counter("spec_decode_num_drafts_total", "Drafts that steps have checked.")

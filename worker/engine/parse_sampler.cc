@@ -17,7 +17,6 @@
 namespace baton {
 namespace {
 
-constexpr float kMinTemperature = 1e-5F;  // Below it, sampling is greedy.
 constexpr float kMaxPenalty = 2;
 constexpr float kMaxBias = 100;
 

@@ -217,19 +217,4 @@ void HandoffDestination::ReportQueued() {
   }
 }
 
-std::optional<std::string> HandoffDestination::FindStalledPeer() const {
-  for (const auto& [lease, transfer] : transfers_) {
-    if (transfer.awaits_peer() && transfer.deadline <= context_.now) return transfer.peer;
-  }
-  return std::nullopt;
-}
-
-HandoffTime HandoffDestination::next_deadline() const {
-  HandoffTime earliest = HandoffTime::max();
-  for (const auto& [lease, transfer] : transfers_) {
-    if (transfer.awaits_peer()) earliest = std::min(earliest, transfer.deadline);
-  }
-  return earliest;
-}
-
 }  // namespace baton

@@ -49,6 +49,14 @@ struct HandoffContext {
   size_t BlockBytes(const std::optional<HeadRange>& heads) const {
     return heads ? config.block_bytes / config.heads.count * heads->count : config.block_bytes;
   }
+  // A peer with which one of an end's transfers has passed its deadline.
+  template <typename Transfer>
+  std::optional<std::string> FindStalledPeer(const std::map<LeaseId, Transfer>& transfers) const {
+    for (const auto& [lease, transfer] : transfers) {
+      if (transfer.awaits_peer() && transfer.deadline <= now) return transfer.peer;
+    }
+    return std::nullopt;
+  }
 
   HandoffConfig config;
   StagingSlots slots;
@@ -56,6 +64,15 @@ struct HandoffContext {
   // Of the event in hand.
   HandoffTime now;
 };
+
+template <typename Transfer>
+HandoffTime NextDeadline(const std::map<LeaseId, Transfer>& transfers) {
+  HandoffTime earliest = HandoffTime::max();
+  for (const auto& [lease, transfer] : transfers) {
+    if (transfer.awaits_peer()) earliest = std::min(earliest, transfer.deadline);
+  }
+  return earliest;
+}
 
 // A connection that is to be broken off, with every transfer on it.
 struct PeerFailure {
@@ -79,9 +96,10 @@ class HandoffSource {
   void StartChunks();
   // Tells peers which of their transfers are only waiting their turn.
   void ReportQueued();
-  // A peer with which a transfer has passed its deadline.
-  std::optional<std::string> FindStalledPeer() const;
-  HandoffTime next_deadline() const;
+  std::optional<std::string> FindStalledPeer() const {
+    return context_.FindStalledPeer(transfers_);
+  }
+  HandoffTime next_deadline() const { return NextDeadline(transfers_); }
   bool idle() const { return transfers_.empty(); }
 
  private:
@@ -141,8 +159,10 @@ class HandoffDestination {
   // As the source's, but slots go to chunks in the order of their arrival.
   void StartChunks();
   void ReportQueued();
-  std::optional<std::string> FindStalledPeer() const;
-  HandoffTime next_deadline() const;
+  std::optional<std::string> FindStalledPeer() const {
+    return context_.FindStalledPeer(transfers_);
+  }
+  HandoffTime next_deadline() const { return NextDeadline(transfers_); }
   bool idle() const { return transfers_.empty(); }
 
  private:

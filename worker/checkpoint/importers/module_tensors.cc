@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/float16.h"
+#include "kernels/formats/small_float.h"
 #include "kernels/tensor.h"
 
 namespace baton {
@@ -170,8 +171,8 @@ absl::Status CheckFinite(const StoredTensor& tensor) {
     uint32_t mask;
   };
   static constexpr NotFinite kPatterns[] = {
-      {"F32", 4, 0x7F800000}, {"F16", 2, 0x7C00}, {"BF16", 2, 0x7F80}, {"F8_E4M3", 1, 0x7F},
-      {"F8_E8M0", 1, 0xFF},   {"U8", 1, 0xFF}};  // The older way to store E8M0.
+      {"F32", 4, 0x7F800000},   {"F16", 2, 0x7C00}, {"BF16", 2, 0x7F80}, {"F8_E4M3", 1, 0x7F},
+      {"F8_E8M0", 1, kE8M0Nan}, {"U8", 1, kE8M0Nan}};  // The older way to store E8M0.
   for (const auto& [dtype, element_bytes, mask] : kPatterns) {
     if (dtype == tensor.dtype && AnyElementHasBits(tensor, element_bytes, mask)) {
       return absl::InvalidArgumentError(
