@@ -138,9 +138,28 @@ class Evaluator {
   }
 
   absl::StatusOr<Flow> Execute(const Assign& node, const ScopePtr& scope, TextBuilder& /*out*/) {
-    ABSL_ASSIGN_OR_RETURN(const Value value, Eval(node.value, *scope));
+    const bool may_accumulate =
+        node.target.type == Type::kAttribute && node.value.type == Type::kArithmetic;
+    ABSL_ASSIGN_OR_RETURN(const Value value,
+                          may_accumulate ? Accumulate(node, *scope) : Eval(node.value, *scope));
     ABSL_RETURN_IF_ERROR(Store(node.target, value, *scope));
     return Flow::kNext;
+  }
+
+  // Templates build a text or a list with `set ns.all = ns.all + more`, which would be quadratic if
+  // each round made a copy. Once the namespace has let go of the old value, it can grow in place.
+  Result Accumulate(const Assign& node, Scope& scope) {
+    ABSL_ASSIGN_OR_RETURN(Items terms, EvalOperands(node.value, scope));
+    ABSL_RETURN_IF_ERROR(Store(node.target, Value(), scope));
+    Value total = std::move(terms[0]);
+    for (size_t i = 1; i < terms.size(); ++i) {
+      const Operator op = node.value.operators[i - 1];
+      if (op == Operator::kConcatenate) terms[i] = ToString(terms[i], budget_);
+      const bool joins = op == Operator::kAdd || op == Operator::kConcatenate;
+      if (joins && total.AppendInPlace(terms[i], budget_)) continue;
+      ABSL_ASSIGN_OR_RETURN(total, Apply(op, total, terms[i], budget_));
+    }
+    return total;
   }
 
   absl::StatusOr<Flow> Execute(const Capture& node, const ScopePtr& scope, TextBuilder& out) {
@@ -238,12 +257,17 @@ class Evaluator {
     });
   }
 
-  Result EvalFromAllOperands(const Expression& node, const Scope& scope) {
+  absl::StatusOr<Items> EvalOperands(const Expression& node, const Scope& scope) {
     Items values;
     values.reserve(node.operands.size());
     for (const Expression& operand : node.operands) {
       ABSL_ASSIGN_OR_RETURN(values.emplace_back(), Eval(operand, scope));
     }
+    return values;
+  }
+
+  Result EvalFromAllOperands(const Expression& node, const Scope& scope) {
+    ABSL_ASSIGN_OR_RETURN(Items values, EvalOperands(node, scope));
     if (node.type == Type::kItem) return GetItem(values[0], values[1], budget_);
     if (node.type == Type::kSlice) {
       return GetSlice(values[0], values[1], values[2], values[3], budget_);

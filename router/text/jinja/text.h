@@ -42,7 +42,9 @@ class Text {
 // Appends at the cost of a budget, and appends nothing once that has failed.
 class TextBuilder {
  public:
-  explicit TextBuilder(Budget& budget) : budget_(budget) {}
+  // `start` is paid for already.
+  explicit TextBuilder(Budget& budget, Text start = {})
+      : budget_(budget), text_(std::move(start)) {}
 
   void Append(std::string_view bytes, Origin origin = Origin::kTemplate);
   void Append(const Text& text) { Append(text, 0, text.size()); }

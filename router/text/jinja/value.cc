@@ -99,6 +99,23 @@ Value Value::Function(const Builtin& builtin, const Value& self) {
   return result;
 }
 
+bool Value::AppendInPlace(const Value& tail, Budget& budget) {
+  if (kind_ != tail.kind_ || object_.use_count() != 1) return false;
+  if (kind_ == Kind::kString) {
+    Text& own = const_cast<Text&>(text());
+    TextBuilder out(budget, std::move(own));
+    out.Append(tail.text());
+    own = out.Finish();
+    return true;
+  }
+  if (kind_ != Kind::kList) return false;
+  budget.Spend(tail.items().size());
+  auto& own = const_cast<Items&>(items());
+  own.insert(own.end(), tail.items().begin(), tail.items().end());
+  depth_ = std::max(depth_, tail.depth_);
+  return true;
+}
+
 bool Value::IsTrue() const {
   if (is_undefined() || is_none()) return false;
   if (is_number()) return number() != 0;

@@ -1,6 +1,6 @@
 // The values of a template, which behave as Python's do in Jinja's immutable sandbox. Copies are
-// cheap and share their contents. Only a namespace ever changes, and it stays within one rendering,
-// so threads may share all other values.
+// cheap and share their contents. Of what is shared only a namespace ever changes, and it stays
+// within one rendering, so threads may share all other values.
 #pragma once
 
 #include <cstddef>
@@ -100,6 +100,10 @@ class Value {
   const Macro& macro() const { return *static_cast<const Macro*>(object_.get()); }
   const Builtin& builtin() const { return *builtin_; }
   const Value& self() const { return *static_cast<const Value*>(object_.get()); }
+
+  // Appends a string to a string, or a list to a list, at the cost of `tail` alone. Returns false
+  // and does nothing for other kinds, or if another value shares this one's contents.
+  bool AppendInPlace(const Value& tail, Budget& budget);
 
   bool IsTrue() const;
   // Python's `is`.

@@ -178,6 +178,16 @@ TEST(TemplateTest, CostIsLinearInTheInput) {
               IsOkAndHolds(std::string(kCount, '0')));
 }
 
+TEST(TemplateTest, AddingToANamespaceCostsOnlyWhatIsAdded) {
+  constexpr int kCount = 5000;
+  EXPECT_THAT(
+      Render("{% set ns = namespace(a='', b='', c=[]) %}{% for i in range(count) %}"
+             "{% set ns.a = ns.a + '<' + s %}{% set ns.b = ns.b ~ 0 %}"
+             "{% set ns.c = ns.c + ['-'] %}{% endfor %}{{ ns.a }}{{ ns.b }}{{ ns.c | join }}",
+             absl::StrCat(R"({"s": "typed", "count": )", kCount, "}"), {.max_steps = 60 * kCount}),
+      IsOkAndHolds(Repeat("<«typed»", kCount) + Repeat("0", kCount) + Repeat("-", kCount)));
+}
+
 TEST(TemplateTest, TypedTextIsTrackedThroughEveryOperation) {
   const Example examples[] = {
       {"<{{ s }}>{{ s }}{{ s }}", "<« a,b »>« a,b  a,b »"},
