@@ -26,8 +26,6 @@ constexpr int kKeepaliveMs = 20'000;
 constexpr int kShortestPingIntervalMs = 1000;
 // As many as over HTTP. Further ones are closed at once.
 constexpr int kMaxConnections = 8192;
-// A connection with no call for this long is told to go. A client connects again by itself.
-constexpr int kIdleTimeoutMs = 300'000;
 
 // Learns the names of a server's services, which gRPC tells only to a plugin.
 class NameCollector final : public grpc::ServerBuilderPlugin {
@@ -85,7 +83,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kShortestPingIntervalMs);
   builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, kMaxConnections);
-  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleTimeoutMs);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, options.idle_timeout_ms);
   builder.SetMaxReceiveMessageSize(options.max_request_bytes);
   builder.SetOption(std::make_unique<CollectNames>(names));
   for (const auto& service : services) builder.RegisterService(service.get());

@@ -26,6 +26,8 @@ struct GrpcServerOptions {
   int port = 0;
   // The largest message that a client may send.
   int max_request_bytes = 64 << 20;
+  // A connection with no call for this long is told to go. A client connects again by itself.
+  int idle_timeout_ms = 300'000;
   // Null is plaintext.
   std::shared_ptr<TlsCredentials> tls;
   // Null lets every call through.

@@ -228,6 +228,16 @@ TEST_F(LoopbackTest, ATakenPortIsAnError) {
               HasSubstr(AddressOf(*server_)));
 }
 
+TEST(GrpcServerTest, ClosesAnIdleConnection) {
+  FakeEngine engine;
+  const auto server = Serve(engine, {.idle_timeout_ms = 500});
+  const auto channel = Dialer().Open(AddressOf(*server));
+  const auto deadline = std::chrono::system_clock::now() + std::chrono::seconds(10);
+  ASSERT_TRUE(channel->WaitForConnected(deadline));
+  EXPECT_TRUE(channel->WaitForStateChange(GRPC_CHANNEL_READY, deadline));
+  EXPECT_TRUE(channel->WaitForConnected(deadline));
+}
+
 TEST(AddressTest, ReadsTargets) {
   EXPECT_EQ(ParseWorkerTarget("gpu-1.rack:80").value(), (WorkerTarget{"gpu-1.rack", 80, false}));
   EXPECT_EQ(ParseWorkerTarget("[::1]:80").value(), (WorkerTarget{"::1", 80, false}));
