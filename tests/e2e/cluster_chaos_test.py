@@ -9,13 +9,12 @@ import os
 import random
 import signal
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import httpx
 import pytest
 
-from tests.support.cluster import Cluster, is_alive, kill, small_worker, start_cluster
+from tests.support.cluster import Cluster, is_alive, kill, paused, small_worker, start_cluster
 from tests.support.server import CHAT_MODEL, STOP_SECONDS, Server, device, find_model, wait_until
 from tests.support.streams import Choice, Json, Stream
 
@@ -109,17 +108,6 @@ def first_with(gauge: str, workers: list[Server], seconds: float) -> Server | No
                     return worker
         time.sleep(0.002)
     return None
-
-
-@contextlib.contextmanager
-def paused(*workers: Server) -> Iterator[None]:
-    for worker in workers:
-        worker.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        for worker in workers:
-            worker.process.send_signal(signal.SIGCONT)
 
 
 def drain_into_a_transfer(source: Server, peers: list[Server]) -> Server | None:

@@ -56,12 +56,14 @@ DEFAULT_SEEDS = "0:7"
 SHARED_PREFIX = random_tokens(40, seed=0)
 MAX_PROMPT_TOKENS = 5 * BLOCK_SIZE
 # A tiny model may finish before its sequences can move. It then gets more to write.
-OUTPUT_LENGTHS = [112, 448, 1792, 3584]
+OUTPUT_LENGTHS = [112, 448, 1792, 3584] if ON_CPU else [896, 3584]
 NUM_SCORED_TOKENS = 48
 # Each byte is a token, and the lengths above are whole numbers of these.
 WORD = "([ab]{2}[01],)"
 # Leaves so few tokens in play that drafters can guess them.
 PREDICTABLE = {"logit_bias": {ord("a"): 60, ord("0"): 45, ord("b"): 45}}
+# A GPU writes faster than Python reads, so all of a stream may have to wait in the router.
+ROUTER_FLAGS = ("--worker-timeout", 60, "--max-stream-buffer-bytes", 64 << 20)
 ENVIRONMENT = {"BATON_SHARE_GPU": "1"}
 
 
@@ -169,7 +171,7 @@ def idle_features(combination: Combination, actions: dict[str, float]) -> list[s
 def run_combined(
     combination: Combination, specs: list[WorkerSpec], requests: list[Json]
 ) -> tuple[list[list[Choice]], dict[str, float]]:
-    with start_cluster(specs, "--worker-timeout", 60) as cluster:
+    with start_cluster(specs, *ROUTER_FLAGS) as cluster:
         streams = [Stream(cluster.router, request) for request in requests]
         if combination.migration:
             end = terminate if combination.migration == "drain" else kill
@@ -183,7 +185,8 @@ def run_combined(
 
 
 def run_plain(spec: WorkerSpec, requests: list[Json]) -> list[list[Choice]]:
-    with serve(spec.model, *spec.flags, "--no-enable-prefix-caching", env=spec.env) as server:
+    flags = (*spec.flags, *ROUTER_FLAGS, "--no-enable-prefix-caching")
+    with serve(spec.model, *flags, env=spec.env) as server:
         outputs = [stream.result() for stream in [Stream(server, each) for each in requests]]
         assert server.metric("baton_num_preemptions_total") == 0
         return outputs

@@ -4,10 +4,12 @@ The reference is transformers with the weights that the files stand for. As in q
 Baton may be off by twice as much as transformers is when it rounds as the device does.
 """
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
 from tests.e2e.lora_test import run_together
@@ -116,8 +118,16 @@ def test_adapter(name: str, modules, size: int, tmp_path: Path) -> None:
 
 @pytest.mark.parametrize("module", ["self_attn.q_proj", "mlp.shared_experts.up_proj"])
 def test_an_adapter_is_refused_where_it_cannot_apply(module: str, tmp_path: Path) -> None:
-    folder = write_tiny_model(DEEPSEEK_V2, tmp_path / "base")
-    base = load_reference(folder, torch.float32)
-    write_adapter(base, tmp_path / "tuned", target_modules=f".*layers.1.{module}")
-    flags = ("--device", "cpu", "--lora-modules", f"tuned={tmp_path / 'tuned'}")
+    """The files are written here, since some versions of PEFT rewrite a mixture's targets."""
+    folder, rank = write_tiny_model(DEEPSEEK_V2, tmp_path / "base"), 8
+    rows, cols = load_file(folder / "model.safetensors")[f"model.layers.1.{module}.weight"].shape
+    prefix = f"base_model.model.model.layers.1.{module}"
+    tensors = {
+        f"{prefix}.lora_A.weight": torch.ones(rank, cols),
+        f"{prefix}.lora_B.weight": torch.ones(rows, rank),
+    }
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    flags = ("--device", "cpu", "--lora-modules", f"tuned={tmp_path}")
     assert f"1.{module} cannot be adapted" in error_of("worker", folder, *FREE_PORTS, *flags)

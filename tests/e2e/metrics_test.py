@@ -83,12 +83,12 @@ def test_a_refusal_is_counted_once_by_its_reason(dummy_model: Path) -> None:
 
 def test_a_request_that_moves_twice_and_is_cancelled_is_counted_once(tmp_path: Path) -> None:
     worker = small_worker(write_random_model(tmp_path, seed=1))
-    with start_cluster([worker] * 3, num_started=1) as cluster:
+    with start_cluster([worker] * 3, "--worker-timeout", 600, num_started=1) as cluster:
         router = cluster.router
         requests = [sampled(random_tokens(50, seed), None) | {"n": 2} for seed in range(3)]
         with running(router, requests) as streams:
             for index, end in enumerate((terminate, kill)):
-                cluster.start_workers(index + 1)
+                cluster.start_successor(index)
                 end(cluster.workers[index])
                 cluster.wait_for_workers(1)
                 for stream in streams:

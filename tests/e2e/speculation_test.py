@@ -91,12 +91,12 @@ def test_a_stream_moves_between_workers_that_draft_in_different_ways(tmp_path: P
         small_worker(model),
     ]
     request = sampled(random_tokens(50, seed=0), None) | {"logit_bias": {"7": 50, "8": 47}}
-    with start_cluster(workers, num_started=1) as cluster:
+    with start_cluster(workers, "--worker-timeout", 600, num_started=1) as cluster:
         with running(cluster.router, [request]) as (stream,):
             for index, end in enumerate((terminate, kill)):
                 stream.wait_for_tokens(60)
                 assert accepted(cluster.workers[index]) > 0
-                cluster.start_workers(index + 1)
+                cluster.start_successor(index)
                 end(cluster.workers[index])
             stream.wait_for_tokens(20)
         assert cluster.handoffs(kind="drain", result="moved") == 1

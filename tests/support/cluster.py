@@ -130,6 +130,17 @@ def kill(worker: Server) -> None:
     worker.process.wait()
 
 
+@contextlib.contextmanager
+def paused(*workers: Server) -> Iterator[None]:
+    for worker in workers:
+        worker.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for worker in workers:
+            worker.process.send_signal(signal.SIGCONT)
+
+
 class Cluster:
     """The router knows one address for each spec, whether or not a worker runs there."""
 
@@ -148,6 +159,14 @@ class Cluster:
         with ThreadPoolExecutor() as pool:
             list(pool.map(self._start_worker, indexes))
         self.wait_for_workers(len(self.live_workers()))
+
+    def start_successor(self, index: int) -> None:
+        """Holds a worker still while the next one starts, so its streams last on any device.
+
+        The router needs a --worker-timeout longer than a start.
+        """
+        with paused(self.workers[index]):
+            self.start_workers(index + 1)
 
     def live_workers(self) -> list[Server]:
         return [worker for _, worker in sorted(self.workers.items()) if is_alive(worker)]
