@@ -28,6 +28,7 @@ from tests.support.parity import (
     complete,
     reference_logprobs,
 )
+from tests.support.quantized_models import in_device_type, input_rounding, rounding_inputs
 from tests.support.server import Argument, Server, serve
 from tests.support.tiny_models import random_tokens, write_tiny_model
 
@@ -113,11 +114,11 @@ def test_a_mixed_batch_equals_separate_runs(tmp_path: Path) -> None:
 def test_a_quantized_base(tmp_path: Path, name: str) -> None:
     base = quantized_test.write_model(name, tmp_path)
     reference = write_adapter(base, tmp_path / "all", **CONFIGS["all"])
-    rounded = write_adapter(
-        quantized_test.with_rounding(base, name), tmp_path / "all", **CONFIGS["all"]
-    )
+    rounded = write_adapter(in_device_type(base), tmp_path / "all", **CONFIGS["all"])
     with start(tmp_path, *modules(tmp_path, "all")) as server:
-        assert_matches(run_together(server, ["all"])["all"], reference, rounded)
+        runs = run_together(server, ["all"])["all"]
+    with rounding_inputs(rounded, input_rounding(name)):
+        assert_matches(runs, reference, rounded)
 
 
 @pytest.fixture(scope="module")
@@ -192,11 +193,16 @@ def test_what_is_reloaded_under_a_name_finds_nothing_of_the_old_in_the_cache(
     server: Server, root: Path
 ) -> None:
     base, folder = load(root / "base"), root / "adapters/changing"
-    other_scale = CONFIGS["all"] | {"lora_alpha": 4}
     prompt = tuple(random_tokens(75))
-    # The second has the tensors of the first, and the third has its scale.
-    for config in (CONFIGS["all"], other_scale, CONFIGS["all"] | {"target_modules": ["v_proj"]}):
-        reference = write_adapter(base, folder, **config)
+    # Each differs from the first only in its scale, its modules or its values.
+    changes: list[dict[str, Any]] = [
+        {},
+        {"lora_alpha": 4},
+        {"target_modules": ["v_proj"]},
+        {"seed": 1},
+    ]
+    for change in changes:
+        reference = write_adapter(base, folder, **CONFIGS["all"] | change)
         post(server, "/v1/load_lora_adapter", lora_name="a", lora_path=folder.name)
         runs = [complete(replace(server, model="a"), prompt, 12) for _ in range(2)]
         post(server, "/v1/unload_lora_adapter", lora_name="a")

@@ -32,7 +32,7 @@ from tests.support.parity import (
     complete,
     reference_logprobs,
 )
-from tests.support.quantized_models import input_rounding
+from tests.support.quantized_models import input_rounding, rounded_logprobs
 from tests.support.quantizers import FORMATS
 from tests.support.server import Argument, Server, serve, write_dummy_model
 from tests.support.tiny_models import VOCAB_SIZE, random_tokens, randomize
@@ -92,17 +92,6 @@ def write_model(name: str, folder: Path) -> PreTrainedModel:
     return model
 
 
-def with_rounding(model: PreTrainedModel, name: str) -> PreTrainedModel:
-    model = copy.deepcopy(model)
-    if not ON_CPU:
-        for parameter in model.parameters():  # Not the buffers: RoPE's frequencies stay exact.
-            parameter.data = parameter.data.bfloat16()
-    if rounding := input_rounding(name):
-        for module in projections(model).values():
-            module.register_forward_pre_hook(lambda _, inputs: rounding(inputs[0]))
-    return model
-
-
 def with_swapped_columns(model: PreTrainedModel) -> PreTrainedModel:
     """As if 128 columns of the last matrix alone had their nibbles in the wrong order."""
     model = copy.deepcopy(model)
@@ -129,7 +118,7 @@ def resident_mebibytes(server: Server) -> float:
 def check(model: PreTrainedModel, name: str, runs: list[Run]) -> str:
     """Returns by how much the runs differ from the reference."""
     exact = reference_logprobs(model, runs)
-    errors = compare(runs, exact, reference_logprobs(with_rounding(model, name), runs))
+    errors = compare(runs, exact, rounded_logprobs(model, runs, input_rounding(name)))
     bound = max(CPU_TOLERANCE, ROUNDING_ALLOWANCE * errors.transformers)
     misread = reference_logprobs(with_swapped_columns(model), runs)
     control = compare(runs, misread, misread).baton

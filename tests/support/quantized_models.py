@@ -1,9 +1,10 @@
 """Quantizes a tiny model of any family, and has transformers round as the device then does."""
 
+import contextlib
 import copy
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -73,19 +74,23 @@ def input_rounding(format: str) -> Rounding | None:
     return round_to_fp8 if format.startswith("fp8") and format != "fp8-block" else None
 
 
-def rounded_logprobs(
-    reference: PreTrainedModel, runs: list[Run], rounding: Rounding | None
-) -> Tensor:
-    """As reference_logprobs, in the device's type and with `rounding` before quantized matrices."""
-    reference = copy.deepcopy(reference)
+def in_device_type(model: PreTrainedModel) -> PreTrainedModel:
+    model = copy.deepcopy(model)
     if not ON_CPU:
-        for parameter in reference.parameters():  # Not the buffers: RoPE's frequencies stay exact.
+        for parameter in model.parameters():  # Not the buffers: RoPE's frequencies stay exact.
             parameter.data = parameter.data.bfloat16()
+    return model
+
+
+@contextlib.contextmanager
+def rounding_inputs(model: PreTrainedModel, rounding: Rounding | None) -> Iterator[None]:
+    """During the block, `rounding` comes before each of the model's quantized matrices."""
     if rounding is None:
-        return reference_logprobs(reference, runs)
+        yield
+        return
     quantized = {
         parameter.untyped_storage().data_ptr()
-        for name, parameter in reference.named_parameters()
+        for name, parameter in model.named_parameters()
         if _is_quantized(name, parameter) and "kv_b_proj" not in name
     }
     exact_linear = torch.nn.functional.linear
@@ -95,8 +100,18 @@ def rounded_logprobs(
         rounds = weight.untyped_storage().data_ptr() in quantized
         return exact_linear(rounding(inputs) if rounds else inputs, weight, bias)
 
-    for module in reference.modules():
-        if isinstance(module, Conv1D):
-            module.register_forward_pre_hook(lambda _, inputs: rounding(inputs[0]))
-    with mock.patch("torch.nn.functional.linear", linear):
-        return reference_logprobs(reference, runs)
+    with mock.patch("torch.nn.functional.linear", linear), contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, Conv1D):
+                hook = module.register_forward_pre_hook(lambda _, inputs: rounding(inputs[0]))
+                hooks.callback(hook.remove)
+        yield
+
+
+def rounded_logprobs(
+    reference: PreTrainedModel, runs: list[Run], rounding: Rounding | None
+) -> Tensor:
+    """As reference_logprobs, in the device's type and with `rounding` before quantized matrices."""
+    model = in_device_type(reference)
+    with rounding_inputs(model, rounding):
+        return reference_logprobs(model, runs)
