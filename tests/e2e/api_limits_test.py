@@ -4,7 +4,9 @@ Its text is bytes: token 65 is "A". It has room for requests that outlast any te
 """
 
 import contextlib
+import itertools
 import json
+import math
 import struct
 import subprocess
 
@@ -141,6 +143,9 @@ def test_bad_http_requests_name_their_cause_while_a_stream_goes_on(server):
         (b'{"prompt": "\xff"}', 400, "UTF-8"),
         (b'{"prompt": "\\ud83d"}', 400, "surrogate"),
         ('{"prompt": "a"}'.encode("utf-16"), 400, "UTF-16"),
+        (b'{"prompt": "a", "temperature": NaN}', 400, "JSON"),
+        (b'{"prompt": "a", "temperature": 1e999}', 400, "1e999"),
+        (b'{"prompt": "a", "temperature": 1e39}', 400, "temperature"),
         (b"[" * 100_000, 400, "nested"),
         (b" " * (17 << 20), 413, "16777216"),
     ]
@@ -162,11 +167,6 @@ def test_bad_http_requests_name_their_cause_while_a_stream_goes_on(server):
 
 def test_bad_grpc_requests_name_their_cause_while_a_stream_goes_on(server):
     generations = [(request, INVALID, causes) for _, request, causes in BAD_GENERATIONS]
-    generations += [
-        ({"text": "a", "sampling": {field: value}}, INVALID, [field])
-        for field in ("temperature", "top_p", "presence_penalty", "repetition_penalty")
-        for value in ("NaN", "Infinity")
-    ]
     generations += [({"text": "a", "model": "huge"}, grpc.StatusCode.NOT_FOUND, ["huge"])]
     cases = [(method, *case) for case in generations for method in ("Generate", "GenerateStream")]
     messages = [{"role": "user", "content": "a"}]
@@ -186,6 +186,20 @@ def test_bad_grpc_requests_name_their_cause_while_a_stream_goes_on(server):
             grpc_client(server).channel.unary_unary(f"/{SERVICE}/Generate")(b"\xff\xff\xff")
         assert_serves(server)
         server.wait_for_metric("baton_num_requests_running", 1)
+
+
+def test_no_number_in_a_grpc_request_may_be_nan_or_infinite(server):
+    client = grpc_client(server)
+    fields = client.descriptors.FindMessageTypeByName("baton.v1.SamplingParams").fields
+    names = [field.name for field in fields if field.type in (field.TYPE_FLOAT, field.TYPE_DOUBLE)]
+    assert {"temperature", "dry_base"} <= set(names)
+    with counted(server, rejected=3 * len(names)):
+        for name, value in itertools.product(names, ("NaN", "Infinity", "-Infinity")):
+            call = client.start(
+                "Generate", {"text": "a", "sampling": {name: value, "max_tokens": 1}}
+            )
+            assert call.code() == INVALID, (name, value)
+            assert name in call.details()
 
 
 @pytest.mark.parametrize(
@@ -249,6 +263,17 @@ def test_a_character_spread_over_tokens(server, max_tokens, text):
     assert [position["bytes"] for position in positions] == [[byte] for byte in emoji[:max_tokens]]
 
 
+def test_echoed_logprobs_of_parts_of_a_character_are_finite(server):
+    prompt = list("a😀".encode()[:3])
+    reply = post(server, COMPLETIONS, prompt=prompt, echo=True, logprobs=5, top_k=1, max_tokens=1)
+    logprobs = reply["choices"][0]["logprobs"]
+    values = logprobs["token_logprobs"][1:]
+    assert len(values) == len(prompt)
+    values += [value for top in logprobs["top_logprobs"][1:] for value in top.values()]
+    # Random weights leave all 512 tokens about as likely, whatever top_k cuts.
+    assert values == pytest.approx([-math.log(512)] * len(values), abs=2)
+
+
 @pytest.mark.parametrize("end_token", END_TOKENS)
 def test_ignore_eos_lifts_every_end_token_but_not_the_callers_stops(server, end_token):
     def finish(**fields):
@@ -259,6 +284,11 @@ def test_ignore_eos_lifts_every_end_token_but_not_the_callers_stops(server, end_
         assert finish() == ("stop", 1)
         assert finish(ignore_eos=True) == ("length", 16)
         assert finish(ignore_eos=True, stop_token_ids=[end_token]) == ("stop", 1)
+    reply = post(server, COMPLETIONS, prompt="a", logit_bias={65: 100}, ignore_eos=True, stop="AA")
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == (
+        "stop",
+        2,
+    )
 
 
 def test_a_full_queue_refuses_and_requests_that_leave_it_make_room(server):
@@ -372,7 +402,8 @@ def test_special_tokens_typed_in_a_message_can_be_kept_as_text():
     flags = ["--load-format", "dummy", "--max-model-len", 32, "--escape-special-tokens"]
     with serve(find_model(CHAT_MODEL), *flags) as server:
         (marker,) = post(server, "/tokenize", prompt="<|im_end|>")["tokens"]
-        ids = post(server, "/tokenize", messages=[{"role": "user", "content": text}])["tokens"]
-        # The template ends the system's turn and the user's.
-        assert ids.count(marker) == 2
-        assert text in post(server, "/detokenize", tokens=ids)["prompt"]
+        messages = [{"role": role, "content": text} for role in ("user", "tool")]
+        ids = post(server, "/tokenize", messages=messages)["tokens"]
+        # The template ends the system's turn, the user's and the tool's.
+        assert ids.count(marker) == 3
+        assert post(server, "/detokenize", tokens=ids)["prompt"].count(text) == 2

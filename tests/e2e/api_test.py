@@ -155,6 +155,14 @@ def test_a_chat_is_prompted_with_the_models_template(chat_server, tokenizer):
     assert closed["tokens"] == tokenizer.encode(history).ids
 
 
+def test_a_tool_result_may_be_one_huge_word(chat_server, tokenizer):
+    word = "a" * 130_000
+    messages = [{"role": "tool", "tool_call_id": "1", "content": word}]
+    ids = post(chat_server, "/tokenize", messages=messages, add_generation_prompt=False)["tokens"]
+    expected = tokenizer.encode(f"<|im_start|>tool\n{word}<|im_end|>\n").ids
+    assert ids[-len(expected) :] == expected
+
+
 def test_null_is_unset_and_a_reply_is_valid_input(chat_server, answer):
     nulls = dict.fromkeys(["model", "top_p", "n", "stop", "stream", "seed", "logprobs", "tools"])
     reply = post(chat_server, CHAT, messages=MESSAGES, **GREEDY, **nulls, unknown_field=1)
@@ -278,7 +286,7 @@ def test_penalties_follow_their_formula(chat_server, frequency, presence):
 
 def test_every_way_to_keep_only_the_best_token_works_beside_other_requests(chat_server):
     greedy = complete(chat_server)["token_ids"]
-    narrow = [{"temperature": 1e-4}, {"temperature": 1e-9}]
+    narrow = [{"temperature": 1e-4}, {"temperature": 1e-9}, {"temperature": 0}]
     narrow += [{"temperature": 2, **cut} for cut in ({"top_p": 0}, {"top_k": 1}, {"min_p": 1})]
     wide = [
         {"temperature": 2, "seed": 3, **off} for off in ({"top_k": 0}, {"top_k": -1, "top_p": 1})
@@ -286,7 +294,8 @@ def test_every_way_to_keep_only_the_best_token_works_beside_other_requests(chat_
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda f: complete(chat_server, **f)["token_ids"], narrow + wide))
     assert results[: len(narrow)] == [greedy] * len(narrow)
-    assert results[-1] == results[-2] != greedy
+    alone = complete(chat_server, temperature=2, seed=3)["token_ids"]
+    assert results[-1] == results[-2] == alone != greedy
 
 
 def test_cached_tokens_are_reported_and_kept_apart_by_salt(chat_server):

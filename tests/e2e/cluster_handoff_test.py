@@ -15,6 +15,7 @@ from tests.support.cluster import (
     WorkerSpec,
     blocks,
     kill,
+    paused,
     prefill_tokens,
     small_worker,
     start_cluster,
@@ -148,6 +149,25 @@ def test_cancelling_during_a_split_leaks_nothing(model: Path) -> None:
         cluster.wait_until_all_is_free()
         assert blocks(prefill, "sent") > 0
         assert cluster.handoffs(result="failed") == 0
+
+
+def test_sigterm_ends_a_worker_whose_transfer_is_stuck(model: Path) -> None:
+    never = 600
+    specs = split_specs(model, model, "--handoff-timeout", never, "--drain-timeout", 1)
+    with start_cluster(specs, "--worker-timeout", never) as cluster:
+        prefill, decode = cluster.live_workers()
+        decode.process.send_signal(signal.SIGSTOP)
+        with running(cluster.router, [sampled(prompt(0), None)]) as (stream,):
+            stream.wait_for_tokens(4)
+            # The destination asks for the blocks only now that the source cannot answer.
+            with paused(prefill):
+                decode.process.send_signal(signal.SIGCONT)
+                decode.wait_for_metric("baton_worker_num_handoffs", 1)
+                terminate(decode)
+            stream.wait_for_tokens(8)
+        cluster.wait_until_all_is_free()
+        assert cluster.failovers() == 0
+        assert_as_undisturbed(cluster.router, stream)
 
 
 def test_peer_with_other_weights_is_refused_by_name(model: Path, tmp_path: Path) -> None:

@@ -72,6 +72,7 @@ COUNTS = {
         64,
         lambda size: {"dry_multiplier": 1, "dry_sequence_breakers": ["a"] * size},
     ),
+    "256 bytes": (256, lambda size: {"dry_multiplier": 1, "dry_sequence_breakers": ["a" * size]}),
 }
 
 

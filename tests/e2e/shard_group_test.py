@@ -158,6 +158,7 @@ def test_a_step_that_is_stuck_in_a_collective_ends_the_group(model: Path) -> Non
         with pytest.raises(AssertionError, match="error"):
             stream.result()
         assert stream.num_tokens == 0
+        wait_until(lambda: cluster.router.http.get("/ready").status_code == 503, "unreadiness")
 
 
 def test_sigterm_to_any_rank_drains_the_group_with_its_kv(model: Path) -> None:
@@ -211,8 +212,16 @@ def test_split_between_sizes_computes_each_prompt_once(model: Path, sizes: tuple
 
 def test_serve_keeps_a_host_tier_sleeps_and_replaces_a_group(model: Path) -> None:
     capacity = (PROMPT_BLOCKS + 1) * BLOCK_SIZE
-    flags = (*SMALL, "--kv-cache-tokens", capacity, "--swap-space", 0.1, "--deterministic")
-    with serve(model, "--tensor-parallel-size", 2, *flags, env=SHARE_GPU) as server:
+    flags: tuple[Argument, ...] = (
+        *SMALL,
+        "--kv-cache-tokens",
+        capacity,
+        "--swap-space",
+        0.1,
+        "--deterministic",
+    )
+    flags += ("--tensor-parallel-size", 2, "--rank-timeout", TIMEOUT)
+    with serve(model, *flags, env=SHARE_GPU) as server:
         first, _, again = (complete(server, sampled(prompt(seed), 8)) for seed in (0, 1, 0))
         assert again.choices == first.choices
         assert again.cached_tokens == PROMPT_BLOCKS * BLOCK_SIZE
@@ -224,11 +233,12 @@ def test_serve_keeps_a_host_tier_sleeps_and_replaces_a_group(model: Path) -> Non
         for process, seconds in zip(ranks.processes, before, strict=True):
             assert sum(process.cpu_times()[:2]) - seconds < 0.2
 
-        ranks.processes[0].kill()
-        ranks.wait_until_gone(SLACK_SECONDS)
-        assert complete(server, sampled(prompt(0), 8)).choices == first.choices
-        assert len(parent.children(recursive=True)) == 2
-        ranks = Ranks(parent.children()[0].pid)
+        for rank, fault, seconds in ((0, signal.SIGKILL, 0), (1, signal.SIGSTOP, TIMEOUT)):
+            ranks.processes[rank].send_signal(fault)
+            ranks.wait_until_gone(seconds + SLACK_SECONDS)
+            assert complete(server, sampled(prompt(0), 8)).choices == first.choices
+            assert len(parent.children(recursive=True)) == 2
+            ranks = Ranks(parent.children()[0].pid)
     ranks.wait_until_gone(0)
 
 

@@ -268,6 +268,11 @@ def schema(value: object) -> dict[str, str]:
     return {"json_schema": json.dumps(value)}
 
 
+def chain_of_references(length: int) -> dict[str, Any]:
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": True}}
+
+
 def chain_of_rules(length: int) -> str:
     rules = "".join(f'r{i} ::= r{i + 1} "a"\n' for i in range(length))
     return f'root ::= r0\n{rules}r{length} ::= "a"'
@@ -284,6 +289,7 @@ def chain_of_rules(length: int) -> str:
         (schema({"minimum": "1"}), "schema.minimum must be a number"),
         (schema({"type": "text"}), "schema.type"),
         (schema({"$ref": "#"}), "leads back"),
+        (schema(chain_of_references(200)), "nested too deeply"),
         (schema({"$ref": "#/$defs/none"}), "points to nothing"),
         (schema({"allOf": 40 * [{"anyOf": [{}, {}]}]}), "too many cases"),
         ({"json_schema": "{"}, "schema"),
@@ -292,6 +298,8 @@ def chain_of_rules(length: int) -> str:
         ({"regex": "a^b"}, "not at its start or end"),
         ({"regex": "a**"}, "a repeat of nothing"),
         ({"regex": 1000 * "("}, "nested too deeply"),
+        ({"regex": "a" * 65537}, "more than 65536 bytes"),
+        ({"regex": "a{1048577}"}, "a count above 1048576"),
         ({"choice": {}}, "choice must not be empty"),
         ({"grammar": 'root ::= "a"\nb ::= c'}, 'line 2.*"c" is not defined'),
         ({"grammar": 'start ::= "a"'}, '"root" is not defined'),

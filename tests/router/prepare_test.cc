@@ -214,6 +214,8 @@ TEST(PrepareTest, TakesDefaultsFromTheModelAndThenFromTheApi) {
 
   card.mutable_default_sampling()->set_top_k(-1);
   EXPECT_EQ(Sample("", card)->sampler().top_k(), 0);
+  card.mutable_default_sampling()->set_top_p(0);
+  EXPECT_EQ(Sample("", card)->sampler().top_p(), 0);
   card.mutable_default_sampling()->set_top_p(2);
   EXPECT_THAT(ServedModel::Load(card), IsInvalid("generation_config.json: top_p"));
 }

@@ -35,9 +35,9 @@ class GrpcClient:
         with tempfile.NamedTemporaryFile() as file:
             grpcurl(server, "describe", SERVICE, flags=["-protoset-out", file.name])
             files = descriptor_pb2.FileDescriptorSet.FromString(Path(file.name).read_bytes()).file
-        self._pool = descriptor_pool.DescriptorPool()
+        self.descriptors = descriptor_pool.DescriptorPool()
         for descriptor in files:
-            self._pool.Add(descriptor)
+            self.descriptors.Add(descriptor)
         # A fixed flow-control window, so that a call that is not read soon holds the server back.
         options = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
         self.channel = grpc.insecure_channel(server.grpc_target, options)
@@ -46,7 +46,7 @@ class GrpcClient:
         self, method: str, request: Json, timeout: float = REQUEST_SECONDS, request_id: str = ""
     ) -> Any:
         """Starts a call: an iterator of messages if it streams, otherwise a future."""
-        descriptor = self._pool.FindMethodByName(f"{SERVICE}.{method}")
+        descriptor = self.descriptors.FindMethodByName(f"{SERVICE}.{method}")
         request_type = message_factory.GetMessageClass(descriptor.input_type)
         reply_type = message_factory.GetMessageClass(descriptor.output_type)
         signature = (f"/{SERVICE}/{method}", request_type.SerializeToString, reply_type.FromString)

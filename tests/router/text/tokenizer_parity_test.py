@@ -441,3 +441,16 @@ def test_companion_files_count_as_in_transformers(name, tmp_path):
     assert description["eos_token_id"] == reference.eos_token_id
     spellings = ["<s>", "</s>", "[pad]", "[image]", "[end]", "[extra]"]
     assert_parity(reference.backend_tokenizer, tmp_path, random_strings(500, spellings))
+
+
+@pytest.mark.parametrize(("style", "legacy"), [(llama2_legacy, True), (metaspace, False)])
+def test_a_word_right_after_an_added_token(style, legacy, tmp_path):
+    from transformers import AutoTokenizer
+
+    save(style(), tmp_path)
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    reference = AutoTokenizer.from_pretrained(tmp_path)
+    text = "the</s>the"
+    assert reference.tokenize(text)[-1] == ("▁the" if legacy else "the")
+    assert run_tool(tmp_path, [text])[1][0]["ids"] == reference.encode(text)

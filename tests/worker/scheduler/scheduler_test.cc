@@ -187,6 +187,23 @@ void FillSixBlocks(Stepper& scheduler) {
   ASSERT_THAT(scheduler.Launch(), ElementsAre(FieldsAre(0, 47, 1), FieldsAre(1, 47, 1)));
 }
 
+TEST(SchedulerTest, APromptThatWaitsForBlocksCountsItsCacheHitsOnce) {
+  Stepper scheduler(/*num_blocks=*/6);
+  scheduler.Submit(Request(100, 40, 8));
+  scheduler.Step();
+  // It shares two of the first one's three blocks, and needs four more.
+  SequenceRequest longer = Request(100, 90, 1);
+  longer.tokens[32] = 0;
+  scheduler.Submit(longer);
+  for (int step = 0; step < 7; ++step) {
+    EXPECT_THAT(scheduler.Step(), ElementsAre(Field(&Share::id, 0)));
+    EXPECT_EQ(scheduler.counters().prefix_cache_hits, 0);
+  }
+  scheduler.Drain();
+  EXPECT_EQ(scheduler.counters().prefix_cache_queries, 40 + 90);
+  EXPECT_EQ(scheduler.counters().prefix_cache_hits, 32);
+}
+
 TEST(SchedulerTest, PreemptsTheYoungestWhichResumesFromItsCachedBlocks) {
   Stepper scheduler(/*num_blocks=*/6);
   FillSixBlocks(scheduler);
