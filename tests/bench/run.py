@@ -270,6 +270,15 @@ def run_placement() -> None:
         print("the trace is not replayed, since BATON_TEST_DATA is unset")
 
 
+def run_scaling() -> None:
+    files = [find_model(CHAT_MODEL)]
+    if data := os.environ.get("BATON_TEST_DATA"):
+        files += [Path(data, "vocab/llama-spm.gguf"), *sorted(Path(data).glob("templates/*.jinja"))]
+    else:
+        print("SentencePiece and templates are not measured, since BATON_TEST_DATA is unset")
+    run_tool("scaling_bench", *files)
+
+
 def run_cpu(cache: Path) -> None:
     model = checkpoint(CPU_SHAPE, cache)
     threads = len(os.sched_getaffinity(0))
@@ -299,7 +308,7 @@ def main() -> None:
         "deterministic",
         "handoff",
     ]
-    anywhere = ["placement", "routing", "router", "cpu", "speculation"]
+    anywhere = ["placement", "routing", "router", "scaling", "cpu", "speculation"]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument(
         "sections",
@@ -350,6 +359,8 @@ def main() -> None:
             cluster.run_routing(workload)
     if "router" in sections:
         router.run()
+    if "scaling" in sections:
+        run_scaling()
     if "cpu" in sections:
         run_cpu(arguments.checkpoints)
     if "speculation" in sections:
