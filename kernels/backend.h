@@ -103,6 +103,21 @@ struct LoadedWeight {
   size_t size_bytes = 0;
 };
 
+// Whole 4-byte words, between the device's memory and some from AllocateHost.
+struct HostCopy {
+  void* to = nullptr;
+  const void* from = nullptr;
+  size_t bytes = 0;
+};
+
+// Work for the host in the middle of a stream. Some thread calls `function` once the inputs have
+// been copied to the host. It may not use the back end.
+struct HostCall {
+  void (*function)(void*) = nullptr;
+  void* argument = nullptr;
+  HostCopy inputs[4];
+};
+
 // A point in the stream.
 class Event {
  public:
@@ -163,9 +178,11 @@ class Backend {
       const CollectiveOptions& /*options*/) {
     return absl::UnimplementedError("this back end cannot be one of several ranks");
   }
-  // Has some thread call `function` when the stream gets here, and holds the stream until it
-  // returns. It may not use this back end. A back end that is the host itself lacks this.
-  virtual void CallHost(void (* /*function*/)(void*), void* /*argument*/) { std::abort(); }
+  // The first begins a call when the stream gets here, and the stream goes on. The second holds
+  // the stream until the call has returned, and copies its result to the device. They alternate.
+  // A back end that is the host itself lacks them.
+  virtual void StartHostCall(const HostCall& /*call*/) { std::abort(); }
+  virtual void FinishHostCall(const HostCopy& /*result*/) { std::abort(); }
   virtual std::unique_ptr<Event> CreateEvent() = 0;
   // Sleeps until the stream is empty.
   virtual void Synchronize() = 0;

@@ -73,7 +73,9 @@ class CpuBlockCopier final : public BlockCopier {
 // only while the stream is empty.
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int num_threads) : pool_(num_threads) {}
+  CpuBackend(int num_threads, cpu::Stream::Mode mode)
+      : pool_(num_threads > 0 ? num_threads : cpu::CountUsableCores(cpu::AllowedCpus())),
+        stream_(mode) {}
 
   DeviceInfo device() const override {
     const int num_threads = pool_.num_threads();
@@ -208,8 +210,11 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> CreateCpuBackend(int num_threads) {
-  if (num_threads <= 0) num_threads = cpu::CountUsableCores(cpu::AllowedCpus());
-  return std::make_unique<CpuBackend>(num_threads);
+  return std::make_unique<CpuBackend>(num_threads, cpu::Stream::Mode::kOwnThread);
+}
+
+std::unique_ptr<Backend> CreateSynchronousCpuBackend(int num_threads) {
+  return std::make_unique<CpuBackend>(num_threads, cpu::Stream::Mode::kSynchronous);
 }
 
 }  // namespace baton

@@ -39,7 +39,9 @@ class Stream::StreamEvent final : public Event {
   uint64_t marker_ = 0;
 };
 
-Stream::Stream() : thread_([this] { Run(); }) {}
+Stream::Stream(Mode mode) {
+  if (mode == Mode::kOwnThread) thread_ = std::jthread([this] { Run(); });
+}
 
 Stream::~Stream() {
   const std::lock_guard lock(mutex_);
@@ -52,6 +54,7 @@ void Stream::Enqueue(Op op) {
     captured_->push_back(std::move(op));
     return;
   }
+  if (!thread_.joinable()) return op();
   {
     const std::lock_guard lock(mutex_);
     queue_.push_back(std::move(op));

@@ -19,7 +19,12 @@ class Stream {
  public:
   using Op = std::function<void()>;
 
-  Stream();
+  enum class Mode : uint8_t {
+    kOwnThread,
+    kSynchronous,  // Enqueue runs the op itself.
+  };
+
+  explicit Stream(Mode mode);
   // Finishes what has been enqueued.
   ~Stream();
   Stream(const Stream&) = delete;

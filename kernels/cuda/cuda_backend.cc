@@ -15,6 +15,7 @@
 #include "kernels/cuda/attention/planner.h"
 #include "kernels/cuda/gemm/linear.h"
 #include "kernels/cuda/handles.h"
+#include "kernels/cuda/host_caller.h"
 #include "kernels/cuda/launchers.h"
 #include "kernels/cuda/nccl_collective.h"
 #include "kernels/cuda/op_context.h"
@@ -85,6 +86,8 @@ class CudaBackend final : public Backend {
     e8p_.emplace(shapes, *this, gemm_workspace_.get());
     ABSL_ASSIGN_OR_RETURN(Buffer staging, AllocateHost(WeightUploader::kStagingBytes));
     uploader_.emplace(device_index_, std::move(staging));
+    ABSL_ASSIGN_OR_RETURN(Buffer mailbox, AllocateHost(sizeof(Mailbox)));
+    host_caller_.emplace(std::move(mailbox));
     const OpContext context = {shapes, *this, [this]() -> const Stream& { return stream(); }};
     mixture_ops_ = CreateMixtureOps(context);
     latent_ops_ = CreateLatentOps(context);
@@ -160,9 +163,8 @@ class CudaBackend final : public Backend {
     return CreateNcclCollective(options, *this, stream(), batch_invariant_);
   }
 
-  void CallHost(void (*function)(void*), void* argument) override {
-    Check(cudaLaunchHostFunc(stream().handle, function, argument), "cudaLaunchHostFunc");
-  }
+  void StartHostCall(const HostCall& call) override { host_caller_->Start(stream(), call); }
+  void FinishHostCall(const HostCopy& result) override { host_caller_->Finish(stream(), result); }
 
   std::unique_ptr<Event> CreateEvent() override { return cuda::CreateEvent(stream()); }
 
@@ -173,7 +175,7 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Graph> Capture(absl::FunctionRef<void()> enqueue) override {
-    return CaptureGraph(stream(), enqueue);
+    return host_caller_->Capture(stream(), enqueue);
   }
 
   void Embed(const EmbedArgs& args) override {
@@ -282,6 +284,7 @@ class CudaBackend final : public Backend {
   std::optional<LinearRunner> linear_;
   std::optional<E8pRunner> e8p_;
   std::optional<WeightUploader> uploader_;
+  std::optional<HostCaller> host_caller_;
   std::shared_ptr<MixtureOps> mixture_ops_;
   std::shared_ptr<LatentOps> latent_ops_;
   std::shared_ptr<QuantizerOps> quantizer_ops_;

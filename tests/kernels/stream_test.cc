@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <numeric>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -111,6 +112,36 @@ TEST_P(StreamTest, EventWaitsForWhatCameBeforeIt) {
     EXPECT_EQ(static_cast<const char*>(target->get())[kBytes - 1], value);
   }
   backend().Synchronize();
+}
+
+// Each call adds one to what the one before it returned. The sizes take both ways of copying.
+TEST_P(StreamTest, HostCallsFeedEachOtherInAndOutOfGraphs) {
+  if (backend().device().is_host) GTEST_SKIP() << "the host does not call itself";
+  for (const size_t count : {1, 1025, 8192, 8193}) {
+    std::vector<int32_t> expected(count);
+    std::iota(expected.begin(), expected.end(), 0);
+    const DeviceArray device(backend(), expected);
+    const absl::StatusOr<Buffer> host = backend().AllocateHost(count * sizeof(int32_t));
+    ABSL_ASSERT_OK(host);
+    std::span words(static_cast<int32_t*>(host->get()), count);
+    const auto increment = [](void* argument) {
+      for (int32_t& word : *static_cast<std::span<int32_t>*>(argument)) ++word;
+    };
+    const auto call_twice = [&] {
+      for (int call = 0; call < 2; ++call) {
+        backend().StartHostCall(
+            {increment, &words, {{words.data(), device.data(), words.size_bytes()}}});
+        backend().Zero(device.data(), words.size_bytes());
+        backend().FinishHostCall({device.data(), words.data(), words.size_bytes()});
+      }
+    };
+
+    call_twice();
+    const std::unique_ptr<Graph> graph = backend().Capture(call_twice);
+    for (int launch = 0; launch < 4; ++launch) graph->Launch();
+    std::iota(expected.begin(), expected.end(), 10);
+    EXPECT_EQ(device.Read(), expected);
+  }
 }
 
 // Each launch embeds the token that the one before it sampled, with no wait between them.

@@ -321,7 +321,7 @@ absl::Status Loader::JoinCollective() {
 
 absl::Status Loader::LoadWeights() {
   if (shard_.host_experts.count > 0) {
-    model_.host_backend = CreateCpuBackend(options_.threads);
+    model_.host_backend = CreateSynchronousCpuBackend(options_.threads);
     ABSL_RETURN_IF_ERROR(model_.host_backend->Prepare(Shapes()));
   }
   ABSL_ASSIGN_OR_RETURN(model_.decoder,

@@ -133,10 +133,11 @@ void FeedForward::RunBesideHost(int layer, const FeedForwardWeights& weights, Ex
   if (!has_own && (!has_shared || shared_weights_ != nullptr)) {
     if (has_shared) RunDense(layer, weights, in, out);
     experts.experts = weights.host_experts;
-    return host_experts_->Run(experts);
+    host_experts_->Start(experts);
+    return host_experts_->Finish(out);
   }
 
-  host_experts_->Start(weights.host_experts, in, experts.routes);
+  host_experts_->Start({.in = in, .routes = experts.routes, .experts = weights.host_experts});
   if (has_shared) RunDense(layer, weights, in, out);
   if (has_own) backend_.mixture_ops()->Experts(experts);
   const Matrix host_result = host_result_.Top(in.rows);

@@ -59,36 +59,25 @@ absl::Status HostExperts::Reserve(const ExpertWeights& experts) {
   return host_.mixture_ops()->Reserve(spec_.mixture.rule, experts);
 }
 
-HostExperts::Job& HostExperts::Send(const ExpertsArgs& args) {
+void HostExperts::Start(const ExpertsArgs& args) {
   const int num_tokens = args.in.rows;
-  device_.CopyToHost(in_.get(), args.in.data, args.in.size_bytes());
-  device_.CopyToHost(routes_.get(), args.routes.experts,
-                     PackedRoutesBytes(num_tokens, args.routes.top_k));
-  if (args.add_to_out) device_.CopyToHost(out_.get(), args.out.data, args.out.size_bytes());
-  if (args.shared_weights != nullptr) {
-    device_.CopyToHost(shared_weights_.get(), args.shared_weights, num_tokens * sizeof(float));
-  }
   const Job job = {this, args.experts, num_tokens, args.add_to_out, args.shared_weights != nullptr};
-  return jobs_.try_emplace({args.experts.up.data, num_tokens}, job).first->second;
-}
-
-// Each call to the host stalls the stream, so this makes only one.
-void HostExperts::Run(const ExpertsArgs& args) {
-  device_.CallHost(BeginAndEnd, &Send(args));
-  device_.CopyToDevice(args.out.data, out_.get(), args.out.size_bytes());
-}
-
-void HostExperts::Start(const ExpertWeights& experts, const Matrix& in, const Routes& routes) {
-  started_ = &Send({.in = in, .routes = routes, .experts = experts});
-  device_.CallHost(Begin, started_);
+  device_.StartHostCall(
+      {.function = Compute,
+       .argument = &jobs_.try_emplace({args.experts.up.data, num_tokens}, job).first->second,
+       .inputs = {
+           {in_.get(), args.in.data, args.in.size_bytes()},
+           {routes_.get(), args.routes.experts, PackedRoutesBytes(num_tokens, args.routes.top_k)},
+           {out_.get(), args.out.data, job.add_to_out ? args.out.size_bytes() : 0},
+           {shared_weights_.get(), args.shared_weights,
+            job.has_shared_weights ? num_tokens * sizeof(float) : 0}}});
 }
 
 void HostExperts::Finish(const Matrix& out) {
-  device_.CallHost(End, started_);
-  device_.CopyToDevice(out.data, out_.get(), out.size_bytes());
+  device_.FinishHostCall({out.data, out_.get(), out.size_bytes()});
 }
 
-void HostExperts::Begin(void* argument) {
+void HostExperts::Compute(void* argument) {
   const Job& job = *static_cast<const Job*>(argument);
   HostExperts& self = *job.owner;
   if (self.paused_) return;
@@ -106,20 +95,8 @@ void HostExperts::Begin(void* argument) {
        .activation = self.spec_.activation,
        .add_to_out = job.add_to_out,
        .shared_weights = job.has_shared_weights ? shared_weights : nullptr});
-}
-
-void HostExperts::End(void* argument) {
-  const Job& job = *static_cast<const Job*>(argument);
-  HostExperts& self = *job.owner;
-  if (self.paused_) return;
   self.host_.Synchronize();
-  Convert(self.Rows(self.float_out_, DType::kF32, job.num_tokens),
-          self.Rows(self.out_, self.device_dtype_, job.num_tokens));
-}
-
-void HostExperts::BeginAndEnd(void* argument) {
-  Begin(argument);
-  End(argument);
+  Convert(out, self.Rows(self.out_, self.device_dtype_, num_tokens));
 }
 
 }  // namespace baton

@@ -1,7 +1,8 @@
 // Runs some of each layer's experts on the CPU, in step with a GPU's stream.
 //
 // Called by the thread that drives the GPU's back end. Its calls only enqueue there, so they can be
-// captured. The CPU's back end is then driven by whichever thread runs CallHost, and by no other.
+// captured. The CPU's back end is then driven by the thread that serves host calls, and by no
+// other.
 #pragma once
 
 #include <atomic>
@@ -33,13 +34,10 @@ class HostExperts {
   // While it is paused, jobs compute nothing.
   void set_paused(bool paused) { paused_ = paused; }
 
-  // MixtureOps::Experts, for when the device has nothing to do meanwhile. All but the weights are
-  // on the device, and the routes are packed.
-  void Run(const ExpertsArgs& args);
-
-  // The same in two halves, without add_to_out. The first hands the CPU its job. The second holds
-  // the stream until that is done, and copies the result to `out`.
-  void Start(const ExpertWeights& experts, const Matrix& in, const Routes& routes);
+  // MixtureOps::Experts in two halves. The first hands the CPU its job: all but the weights are on
+  // the device, and the routes are packed. The second holds the stream until that is done, and
+  // copies the result to `out`.
+  void Start(const ExpertsArgs& args);
   void Finish(const Matrix& out);
 
  private:
@@ -51,13 +49,8 @@ class HostExperts {
     bool has_shared_weights = false;
   };
 
-  // Enqueues the copies of its inputs.
-  Job& Send(const ExpertsArgs& args);
-
-  // For CallHost; each takes a Job.
-  static void Begin(void* argument);
-  static void End(void* argument);
-  static void BeginAndEnd(void* argument);
+  // A host call's function; it takes a Job.
+  static void Compute(void* argument);
 
   Matrix Rows(const Buffer& buffer, DType dtype, int num_tokens) const {
     return {buffer.get(), dtype, num_tokens, spec_.hidden_size};
@@ -70,7 +63,6 @@ class HostExperts {
 
   // By layer and number of tokens. Graphs refer to them, so none is ever changed or removed.
   std::map<std::pair<const void*, int>, Job> jobs_;
-  Job* started_ = nullptr;
   std::atomic<bool> paused_ = false;
 
   // The stream's order keeps one job at a time in these. The first four are pinned.

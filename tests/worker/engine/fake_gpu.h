@@ -97,12 +97,18 @@ class FakeGpu final : public Backend {
     ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Collective> real, cpu_->CreateCollective(options));
     return std::make_unique<FakeCollective>(*this, std::move(real));
   }
-  void CallHost(void (*function)(void*), void* argument) override {
-    Enqueue([=, this] {
+  void StartHostCall(const HostCall& call) override {
+    for (const auto [to, from, bytes] : call.inputs) {
+      if (bytes > 0) CopyToHost(to, from, bytes);
+    }
+    Enqueue([call, this] {
       cpu_->Synchronize();
       ++state_.host_calls;
-      function(argument);
+      call.function(call.argument);
     });
+  }
+  void FinishHostCall(const HostCopy& result) override {
+    CopyToDevice(result.to, result.from, result.bytes);
   }
   std::unique_ptr<Event> CreateEvent() override { return std::make_unique<FakeEvent>(*this); }
   void Synchronize() override {
