@@ -68,8 +68,28 @@ void Coordinator::ApplyReport(WorkerId id, const v1::Report& report, TimePoint n
   if (step.generated_tokens > 0) {
     observer_.OnStep(workers_.at(id).model->name(), step.generated_tokens, step.output_gaps);
   }
-  // A second pass, so that a client is woken once a step however many choices it has.
-  for (const RequestId request : requests) Publish(request, now);
+  // A second pass, since a request may have several choices in one step.
+  for (const RequestId request : requests) {
+    const auto found = requests_.find(request);
+    if (found == requests_.end()) continue;
+    if (ActiveRequest& active = *found->second.active; active.finished()) {
+      End(request, active.outcome(), active.TakeDelta(), now);
+    } else {
+      advanced_.push_back(request);
+    }
+  }
+}
+
+void Coordinator::PublishDeltas(TimePoint now) {
+  for (const RequestId id : advanced_) {
+    const auto found = requests_.find(id);
+    if (found == requests_.end() || PushDelta(*found->second.active)) continue;
+    End(id, Outcome::kAbort,
+        absl::ResourceExhaustedError(absl::StrCat(
+            "the client left more than ", max_stream_buffer_bytes_, " bytes of the stream unread")),
+        now);
+  }
+  advanced_.clear();
 }
 
 void Coordinator::Reject(const Arrival& arrival, std::string_view model, absl::Status status,
@@ -255,26 +275,17 @@ std::optional<RequestId> Coordinator::Advance(const Progress& progress, TimePoin
   return id;
 }
 
-void Coordinator::Publish(RequestId id, TimePoint now) {
-  const auto found = requests_.find(id);
-  if (found == requests_.end()) return;
-  ActiveRequest& request = *found->second.active;
-  if (request.finished()) {
-    End(id, request.outcome(), request.TakeDelta(), now);
-    return;
-  }
-  if (request.arrival().delivery == Delivery::kWhole || !request.has_delta()) return;
-  if (request.arrival().buffer->Push(request.TakeDelta())) return;
-  End(id, Outcome::kAbort,
-      absl::ResourceExhaustedError(absl::StrCat(
-          "the client left more than ", max_stream_buffer_bytes_, " bytes of the stream unread")),
-      now);
+bool Coordinator::PushDelta(ActiveRequest& request) {
+  if (request.arrival().delivery == Delivery::kWhole || !request.has_delta()) return true;
+  return request.arrival().buffer->Push(request.TakeDelta());
 }
 
 void Coordinator::End(RequestId id, Outcome outcome, absl::StatusOr<v1::Completion> last_output,
                       TimePoint now) {
   const auto node = requests_.extract(id);
-  const ActiveRequest& request = *node.mapped().active;
+  ActiveRequest& request = *node.mapped().active;
+  // What came before an error is still the client's.
+  if (!last_output.ok() && !request.finished()) PushDelta(request);
   for (const JobId job : node.mapped().jobs) {
     dispatcher_.Cancel(job);
     jobs_.erase(job);

@@ -38,7 +38,9 @@ class Coordinator {
                  std::shared_ptr<const ServedModel> model, std::shared_ptr<WorkerChannel> channel,
                  TimePoint now);
   void RemoveWorker(WorkerId id, const absl::Status& status, TimePoint now);
+  // Streams that go on keep their new tokens until PublishDeltas.
   void ApplyReport(WorkerId id, const v1::Report& report, TimePoint now);
+  void PublishDeltas(TimePoint now);
   void ApplyPong(WorkerId id, TimePoint now) { dispatcher_.ApplyPong(id, now); }
   void Drain(WorkerId id, TimePoint now) { dispatcher_.Drain(id, now); }
 
@@ -107,7 +109,8 @@ class Coordinator {
   void CarryOut(Decisions& decisions, TimePoint now);
   // Returns the request that has advanced, if one has.
   std::optional<RequestId> Advance(const Progress& progress, TimePoint now, StepStats& step);
-  void Publish(RequestId id, TimePoint now);
+  // Returns false if the client has left too much unread.
+  static bool PushDelta(ActiveRequest& request);
   void End(RequestId id, Outcome outcome, absl::StatusOr<v1::Completion> last_output,
            TimePoint now);
   void EndUnstarted(const Arrival& arrival, std::string_view model, Outcome outcome,
@@ -127,6 +130,8 @@ class Coordinator {
   std::set<RequestId> backlog_;
   // By model.
   std::map<std::string, Gauges, std::less<>> gauges_;
+  // Those that have advanced since PublishDeltas; some more than once.
+  std::vector<RequestId> advanced_;
   std::vector<Ending> endings_;
 };
 

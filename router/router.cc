@@ -28,6 +28,9 @@ namespace {
 
 using ModelOrError = absl::StatusOr<std::shared_ptr<const ServedModel>>;
 
+// A report that has waited longer for the loop is late.
+constexpr std::chrono::milliseconds kMaxReportDelay(10);
+
 TimePoint Now() { return std::chrono::steady_clock::now(); }
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the router is shutting down"); }
@@ -169,11 +172,11 @@ class Router::Impl {
   }
 
   void DeliverReport(WorkerId id, v1::Report report) {
-    Post([this, id, report = std::move(report)]() mutable {
+    Post([this, id, report = std::move(report), arrived = Now()]() mutable {
       const auto found = attachments_.find(id);
       if (found == attachments_.end()) return;
       if (found->second.model.has_value()) {
-        ApplyReport(id, report);
+        ApplyReport(id, report, /*is_late=*/Now() - arrived > kMaxReportDelay);
       } else {
         found->second.early_reports.push_back(std::move(report));
       }
@@ -289,9 +292,18 @@ class Router::Impl {
     });
   }
 
-  void ApplyReport(WorkerId id, const v1::Report& report) {
+  // Writing to clients is most of the loop's work. So when it falls behind, it first reads all the
+  // reports that are queued, and each stream's tokens from those share one write.
+  void ApplyReport(WorkerId id, const v1::Report& report, bool is_late) {
     coordinator_.ApplyReport(id, report, Now());
     adapters_.ApplyReport(id, report);
+    if (catching_up_) return;
+    if (!is_late) return coordinator_.PublishDeltas(Now());
+    catching_up_ = true;
+    Post([this] {
+      catching_up_ = false;
+      coordinator_.PublishDeltas(Now());
+    });
   }
 
   // On the text pool.
@@ -327,7 +339,7 @@ class Router::Impl {
                            Now());
     adapters_.AddWorker(id, attachment.address, hello, attachment.channel);
     for (const v1::Report& report : std::exchange(attachment.early_reports, {})) {
-      ApplyReport(id, report);
+      ApplyReport(id, report, /*is_late=*/false);
     }
     LOG(INFO) << "Worker " << attachment.address << " serves " << name;
     workers_changed_ = true;
@@ -382,6 +394,7 @@ class Router::Impl {
   // All that have had a worker, and whether the registry has them as open.
   std::map<std::string, bool> models_;
   bool workers_changed_ = false;
+  bool catching_up_ = false;  // A task that publishes deltas is queued.
   Phase phase_ = Phase::kServing;
   std::vector<absl::AnyInvocable<void() &&>> idle_callbacks_;
 

@@ -131,8 +131,10 @@ class RouterTest : public testing::Test {
     return Read(generation).value().choices(0);
   }
 
-  // Also waits until the router has handled all that came before.
+  // Also waits until the router has handled all that came before, and what that has posted.
   v1::ClusterStatus GetStatus() {
+    router_->GetStatus([this](auto status) { statuses_.Put(*std::move(status)); });
+    statuses_.Take();
     router_->GetStatus([this](auto status) { statuses_.Put(*std::move(status)); });
     return statuses_.Take();
   }

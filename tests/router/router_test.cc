@@ -1,5 +1,6 @@
 // A request's way through the router.
 #include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
 #include "tests/router/router_fixture.h"
 
 namespace baton {
@@ -133,6 +134,27 @@ TEST_F(RouterTest, JoinsTheDeltasThatAReaderMissed) {
   EXPECT_EQ(delta.choices(1).text(), "ab");
   EXPECT_THAT(delta.choices(1).token_ids(), ElementsAre('a', 'b'));
   EXPECT_THAT(Read(generation), StatusIs(StatusCode::kUnavailable));
+}
+
+TEST_F(RouterTest, ARouterThatFallsBehindJoinsDeltasAndLosesNoneToAnError) {
+  Generation going_on = Start();
+  const uint64_t first = sequences_[0];
+  Generation failing = Start();
+  AskForNext(going_on);
+  absl::Notification all_queued;
+  router_->GetStatus([&](const auto&) { all_queued.WaitForNotification(); });
+  for (const char* piece : {"a", "b", "c"}) {
+    Step({Output(first, piece), Output(sequences_[0], piece)});
+  }
+  v1::SequenceOutput error = Output(sequences_[0], "");
+  error.mutable_error()->set_code(static_cast<int>(StatusCode::kInternal));
+  Step({error});
+  absl::SleepFor(absl::Milliseconds(20));
+  all_queued.Notify();
+
+  EXPECT_EQ(outputs_.Take().value().choices(0).text(), "abc");
+  EXPECT_EQ(Read(failing).value().choices(0).text(), "abc");
+  EXPECT_THAT(Read(failing), StatusIs(StatusCode::kInternal));
 }
 
 TEST_F(RouterTest, ASlowReaderIsCancelledAlone) {
