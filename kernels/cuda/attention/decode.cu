@@ -97,8 +97,10 @@ __device__ void AttendToSplit(const AttentionArgs& args, const DecodeSplit& spli
       const int rows = split.seq_len - index * kBlockSize;
       const auto copy = [&](uint32_t to, int64_t offset) {
         const auto* cache = static_cast<const uint16_t*>(args.cache.data);
-        SharedTile<S::kRowSize>::CopyKvTile(to, cache + (kIsFp8 ? offset >> 1 : offset), rows,
-                                            kIsFp8 ? head_dim / 2 : head_dim);
+        const uint16_t* tile = cache + (kIsFp8 ? offset >> 1 : offset);
+        using Tile = SharedTile<S::kRowSize>;
+        if (!kIsGeneral && rows >= kBlockSize) return Tile::StreamKvTile(to, tile);
+        Tile::CopyKvTile(to, tile, rows, kIsFp8 ? head_dim / 2 : head_dim);
       };
       copy(stage_of(turn), args.cache.KeyOffset(block, heads.kv_head));
       copy(stage_of(turn) + S::kTileBytes, args.cache.ValueOffset(block, heads.kv_head));

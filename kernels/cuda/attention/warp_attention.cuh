@@ -47,6 +47,15 @@ struct SharedTile {
                 row < num_rows && chunk * kVectorSize < row_size);
     });
   }
+
+  // The same for a full tile that no other block will read, and that should leave L2 first.
+  template <typename T>
+  __device__ static void StreamKvTile(uint32_t shared, const T* tile) {
+    ForEachChunk([&](int row, int chunk) {
+      CopyAsyncWithPolicy(shared + Offset(row, chunk), tile + row * kHeadDim + chunk * kVectorSize,
+                          CachePolicy(/*evict_first=*/true));
+    });
+  }
 };
 
 __device__ inline float Exp2(float x) {

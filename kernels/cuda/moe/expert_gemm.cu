@@ -23,6 +23,12 @@ constexpr int kRowChunks = kTileCols * 2 / kChunkBytes;
 constexpr int kPassBytes = kThreads * kChunkBytes;
 static_assert(kThreads == 8 * kRowChunks);
 
+// A lane's share of a tile, decoded.
+using TileWeights = uint4[kTileSteps];
+
+// Bunches up to this size have a kernel with fewer registers, so that an SM holds one more block.
+constexpr int kMediumTiles = 4;
+
 // A stage has a step's inputs, and then its band.
 constexpr int StageBytes(int bunch_routes, TileShape shape) {
   return bunch_routes / 8 * kPassBytes + RoundUp(kBandTiles * shape.bytes(), 128);
@@ -30,7 +36,7 @@ constexpr int StageBytes(int bunch_routes, TileShape shape) {
 
 // A few routes make few blocks, so each needs more in flight.
 constexpr int NumStages(bool is_small, TileFormat format) {
-  if (!is_small) return TraitsOf(format).bits() > 6 ? 3 : 4;
+  if (!is_small) return 3;
   return TraitsOf(format).bits() > 8 ? 4 : 7;
 }
 
@@ -77,11 +83,14 @@ class TileBand {
     }
   }
 
-  __device__ void Load(const char* shared, int half, uint4 (&weights)[kHalfSteps]) const {
-    const HalfTile<T, kFormat> codes(shared + WarpIndex() * (step_bytes_ / kBandTiles), shape_,
-                                     half);
+  __device__ void Load(const char* shared, TileWeights& weights) const {
+    const char* tile = shared + WarpIndex() * (step_bytes_ / kBandTiles);
 #pragma unroll
-    for (int i = 0; i < kHalfSteps; ++i) weights[i] = codes.Decode(i);
+    for (int half = 0; half < 2; ++half) {
+      const HalfTile<T, kFormat> codes(tile, shape_, half);
+#pragma unroll
+      for (int i = 0; i < kHalfSteps; ++i) weights[half * kHalfSteps + i] = codes.Decode(i);
+    }
   }
 
  private:
@@ -117,13 +126,12 @@ class PlainBand {
     }
   }
 
-  __device__ void Load(const char* shared, int half, uint4 (&weights)[kHalfSteps]) const {
+  __device__ void Load(const char* shared, TileWeights& weights) const {
     const uint32_t pass =
         SharedAddress(shared) + (2 * WarpIndex() + LaneIndex() / 8 % 2) * kPassBytes;
 #pragma unroll
-    for (int i = 0; i < kHalfSteps; ++i) {
-      weights[i] = LoadMatrices(
-          pass + Swizzle(LaneIndex() % 8, 2 * (half * kHalfSteps + i) + LaneIndex() / 16));
+    for (int i = 0; i < kTileSteps; ++i) {
+      weights[i] = LoadMatrices(pass + Swizzle(LaneIndex() % 8, 2 * i + LaneIndex() / 16));
     }
   }
 
@@ -161,22 +169,35 @@ class Inputs {
   }
 
   // Stale rows after the last route reach only sums that are never stored.
-  __device__ void Multiply(uint32_t shared, int half, const uint4 (&weights)[kHalfSteps],
+  __device__ void Multiply(uint32_t shared, const TileWeights& weights,
                            float (&sums)[kTiles][4]) const {
+    constexpr int kFirstGroups = std::min(kTiles, 2);
+    MultiplyGroups<kFirstGroups>(shared, weights, sums);
 #pragma unroll
-    for (int n = 0; n < kTiles; ++n) {
-      if (n > 0 && 8 * n >= num_routes_) break;
-#pragma unroll
-      for (int i = 0; i < kHalfSteps; i += 2) {
-        const int chunk = 2 * (half * kHalfSteps + i) + LaneIndex() / 8;
-        const uint4 b = LoadMatrices(shared + Swizzle(LaneIndex() % 8, chunk) + n * kPassBytes);
-        Mma<T>(sums[n], weights[i], b.x, b.y);
-        Mma<T>(sums[n], weights[i + 1], b.z, b.w);
-      }
+    for (int n = kFirstGroups; n < kTiles; ++n) {
+      if (8 * n >= num_routes_) break;
+      MultiplyGroups<1>(shared + n * kPassBytes, weights, sums + n);
     }
   }
 
  private:
+  // A group's products wait for each other, so two groups side by side take little longer than one.
+  template <int kGroups>
+  __device__ static void MultiplyGroups(uint32_t shared, const TileWeights& weights,
+                                        float (*sums)[4]) {
+#pragma unroll
+    for (int i = 0; i < kTileSteps; i += 2) {
+      const uint32_t first = shared + Swizzle(LaneIndex() % 8, 2 * i + LaneIndex() / 8);
+      uint4 b[kGroups];
+#pragma unroll
+      for (int n = 0; n < kGroups; ++n) b[n] = LoadMatrices(first + n * kPassBytes);
+#pragma unroll
+      for (int n = 0; n < kGroups; ++n) Mma<T>(sums[n], weights[i], b[n].x, b[n].y);
+#pragma unroll
+      for (int n = 0; n < kGroups; ++n) Mma<T>(sums[n], weights[i + 1], b[n].z, b[n].w);
+    }
+  }
+
   const uint4* in_;
   int row_chunks_;
   int num_routes_;
@@ -218,12 +239,9 @@ __device__ void RunSteps(const ExpertGemmArgs& args, const Ring& ring, const Ban
     if (step < 0) continue;
     __syncwarp();
     const int stage = spare;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint4 weights[kHalfSteps];
-      band.Load(shared + stage + ring.input_bytes, half, weights);
-      inputs.Multiply(first + stage, half, weights, sums);
-    }
+    TileWeights weights;
+    band.Load(shared + stage + ring.input_bytes, weights);
+    inputs.Multiply(first + stage, weights, sums);
   }
 }
 
@@ -263,7 +281,7 @@ __device__ void StoreOutputs(const ExpertGemmArgs& args, const int* routes, int 
 
 // Grid: (an expert's bands, bunches).
 template <typename T, int kTiles>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kTiles == kMediumTiles ? 5 : 4)
     ExpertGemmKernel(const __grid_constant__ ExpertGemmArgs args, const Ring ring) {
   extern __shared__ __align__(128) char shared[];
   __shared__ int routes[8 * kTiles];
@@ -309,8 +327,9 @@ void LaunchExpertGemm(const Stream& stream, DType dtype, const ExpertGemmArgs& a
   const LaunchShape shape = {dim3(rows / kBandRows, plan.max_bunches), kThreads,
                              num_stages * ring.stage_bytes, kLargestCarveout};
   WithElementType(dtype, [&]<typename T>(T) {
-    Launch(stream, is_small ? ExpertGemmKernel<T, 1> : ExpertGemmKernel<T, kMaxBunchRoutes / 8>,
-           shape, args, ring);
+    auto* kernel = ExpertGemmKernel<T, kMaxBunchRoutes / 8>;
+    if (plan.bunch_routes <= 8 * kMediumTiles) kernel = ExpertGemmKernel<T, kMediumTiles>;
+    Launch(stream, is_small ? ExpertGemmKernel<T, 1> : kernel, shape, args, ring);
   });
 }
 
