@@ -24,6 +24,8 @@ from tests.support.streams import EVERY_SAMPLER, random_tokens, running
 GPU_MEMORY_UTILIZATION = 0.9
 GPU_FLAGS = ("--device", "cuda", "--gpu-memory-utilization", GPU_MEMORY_UTILIZATION)
 ALONE = {"max_concurrency": 1, "num_warmups": 1}
+# Prompts then ride along with the running streams' tokens; see docs/performance.md.
+SMALL_STEPS = ("--max-num-batched-tokens", 512)
 # Each encoding, with the type of activations that its checkpoints usually have.
 QUANTIZATIONS = {
     "awq": "float16",
@@ -60,6 +62,15 @@ def checkpoint(shape: Path, cache: Path) -> Path:
     if not (folder / "config.json").exists():
         baseline("checkpoint", shape, folder)
     return folder
+
+
+def fill_page_cache(folder: Path) -> None:
+    """Some hosts drop pages that have gone unread for a minute or two."""
+    buffer = bytearray(1 << 24)
+    for path in folder.iterdir():
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
 def bench(server: Server, **flags: float) -> Any:
@@ -143,6 +154,8 @@ def measure_load(server: Server, name: str) -> None:
     ):
         load = bench(server, input_len=1000, output_len=1000, num_prompts=1024, max_concurrency=512)
     print(f"{name}: {load['output_tokens_per_second']:.0f} tok/s")
+    first, gap = load["time_to_first_token_ms"], load["gap_between_outputs_ms"]
+    print(f"  first token after {first['mean'] / 1000:.1f} s on average; gaps in ms: {gap}")
     print(f"  preemptions: {server.metric('baton_num_preemptions_total'):.0f}")
     peak = max(memory) / query_gpu("memory.total")
     print(f"  peak GPU memory: {peak:.2%}, of {GPU_MEMORY_UTILIZATION:.0%} allowed")
@@ -151,6 +164,7 @@ def measure_load(server: Server, name: str) -> None:
 
 def run_gpu(cache: Path, sections: list[str]) -> None:
     model = checkpoint(GPU_SHAPE, cache)
+    fill_page_cache(model)
     with contextlib.ExitStack() as stack:
         with readings(private_bytes, 0.05) as memory:
             start = time.perf_counter()
@@ -172,10 +186,10 @@ def run_gpu(cache: Path, sections: list[str]) -> None:
         print(f"single, PyTorch graph: {float(baseline('graph', GPU_SHAPE, 1024)):.1f} tok/s")
 
 
-def run_deterministic(cache: Path) -> None:
-    with serve(checkpoint(GPU_SHAPE, cache), *GPU_FLAGS, "--deterministic") as server:
-        measure_single(server, "deterministic")
-        measure_load(server, "load, deterministic")
+def run_small_steps(cache: Path, name: str, *flags: str) -> None:
+    with serve(checkpoint(GPU_SHAPE, cache), *GPU_FLAGS, *SMALL_STEPS, *flags) as server:
+        measure_single(server, name)
+        measure_load(server, f"load, {name}")
 
 
 def serve_quantized(name: str, *flags: str | int) -> contextlib.AbstractContextManager[Server]:
@@ -193,7 +207,8 @@ def run_quantized() -> None:
 
 
 def run_fp8() -> None:
-    with serve_quantized("fp8", "--kv-cache-dtype", "fp8") as server:
+    limits = ("--max-num-seqs", 512, "--max-num-batched-tokens", 2048)
+    with serve_quantized("fp8", "--kv-cache-dtype", "fp8", *limits) as server:
         check_finite(server)
         measure_load(server, "load, FP8 with FP8 KV")
     with serve_quantized("fp8", "--kv-cache-dtype", "fp8", "--max-num-seqs", 1024) as server:
@@ -305,6 +320,7 @@ def main() -> None:
         "quantize",
         "samplers",
         "features",
+        "small-steps",
         "deterministic",
         "handoff",
     ]
@@ -350,8 +366,10 @@ def main() -> None:
     if "features" in sections:
         features.run(GPU_SHAPE, find_model(CHAT_MODEL), *GPU_FLAGS)
         run_tool("adapt_bench")
+    if "small-steps" in sections:
+        run_small_steps(arguments.checkpoints, "small steps")
     if "deterministic" in sections:
-        run_deterministic(arguments.checkpoints)
+        run_small_steps(arguments.checkpoints, "small steps, deterministic", "--deterministic")
     if "placement" in sections:
         run_placement()
     if "routing" in sections:
