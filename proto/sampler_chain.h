@@ -1,7 +1,8 @@
-// What the router and a worker both hold true of a SamplerChain. Pure functions.
+// What the router and a worker both hold true of sampling. Pure functions.
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -12,6 +13,11 @@ namespace baton {
 // Below it, sampling is greedy: dividing logits by less could overflow, and would choose the same
 // token anyway.
 inline constexpr float kMinTemperature = 1e-5F;
+
+inline constexpr int kMaxLogitBiases = 1024;  // Per sequence.
+
+// JSON has no infinity, so a probability of zero gets the number that OpenAI's API gives it.
+inline float FiniteLogprob(float logprob) { return std::isfinite(logprob) ? logprob : -9999; }
 
 // By number.
 inline constexpr std::array<std::string_view, 14> kStageNames = {

@@ -6,6 +6,8 @@
 #include <ranges>
 #include <utility>
 
+#include "proto/sampler_chain.h"
+
 namespace baton {
 namespace {
 

@@ -1,13 +1,11 @@
 #include "router/choice_output.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "proto/sampler_chain.h"
 
 namespace baton {
 namespace {
-
-// Stands in for a probability of zero, since JSON has no infinity. OpenAI uses the same number.
-constexpr float kLowestLogprob = -9999;
 
 void SetLogprob(const Tokenizer& tokenizer, int32_t token_id, float logprob,
                 v1::TokenLogprob& out) {
@@ -77,8 +75,6 @@ void ChoiceOutput::Finish(v1::FinishReason reason, v1::Choice& choice) {
   choice.set_finish_reason(reason);
   finish_reason_ = reason;
 }
-
-float FiniteLogprob(float logprob) { return std::isfinite(logprob) ? logprob : kLowestLogprob; }
 
 void AddPromptLogprobs(const Tokenizer& tokenizer, std::span<const int32_t> prompt,
                        const v1::SequenceOutput& output, v1::Choice& choice) {

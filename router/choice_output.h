@@ -42,9 +42,6 @@ class ChoiceOutput {
   v1::FinishReason finish_reason_ = v1::FINISH_REASON_UNSPECIFIED;
 };
 
-// A worker's number as a client gets it.
-float FiniteLogprob(float logprob);
-
 // Adds those of the prompt's log-probabilities that a sequence's first output has.
 void AddPromptLogprobs(const Tokenizer& tokenizer, std::span<const int32_t> prompt,
                        const v1::SequenceOutput& output, v1::Choice& choice);

@@ -53,9 +53,8 @@ class Generation {
   // output was delivered.
   void Cancel();
 
-  // The request's prompts, and the first one's tokens. Valid once Next has delivered a completion.
+  // The request's prompts. Valid once Next has delivered a completion.
   std::span<const TokenizedPrompt> prompts() const;
-  std::span<const int32_t> prompt_token_ids() const;
 
  private:
   std::shared_ptr<OutputBuffer> buffer_;

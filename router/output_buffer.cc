@@ -136,8 +136,4 @@ void Generation::Cancel() { buffer_->Cancel(); }
 
 std::span<const TokenizedPrompt> Generation::prompts() const { return buffer_->prompts(); }
 
-std::span<const int32_t> Generation::prompt_token_ids() const {
-  return prompts().empty() ? std::span<const int32_t>() : prompts().front().token_ids;
-}
-
 }  // namespace baton

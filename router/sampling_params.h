@@ -20,7 +20,6 @@ class ServedModel;
 
 inline constexpr int kMaxChoices = 128;
 inline constexpr int kMaxLogprobs = 20;
-inline constexpr int kMaxLogitBiases = 1024;
 inline constexpr int kMaxStopStrings = 64;
 inline constexpr int kMaxStopStringBytes = 1024;
 inline constexpr int kMaxStopTokens = 1024;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "proto/sampler_chain.h"
 #include "router/choice_output.h"
 #include "services/http/json_text.h"
 

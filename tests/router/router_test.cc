@@ -22,7 +22,7 @@ TEST_F(RouterTest, StreamsTextAndEndsWithUsage) {
   EXPECT_THAT(first.id(), testing::StartsWith("cmpl-"));
   EXPECT_EQ(first.choices(0).text(), "a");
   EXPECT_FALSE(first.has_usage());
-  EXPECT_TRUE(std::ranges::equal(generation.prompt_token_ids(), std::string_view("Hi")));
+  EXPECT_TRUE(std::ranges::equal(generation.prompts()[0].token_ids, std::string_view("Hi")));
 
   Step({EndOfSequence(sequences_[0])});
   const v1::Completion last = Read(generation).value();

@@ -29,8 +29,6 @@ constexpr size_t kHostStagingBytes = 32 * kMiB;
 constexpr int kCacheToStagingRatio = 8;
 constexpr size_t kFewestStagingBlocks = 4;
 
-int64_t BlocksFor(int64_t num_tokens) { return CeilDiv<int64_t>(num_tokens, kBlockSize); }
-
 size_t SubtractOrZero(size_t from, size_t amount) { return from - std::min(from, amount); }
 
 absl::Status DoesNotFit(const EngineOptions& options, const MemorySituation& situation,
@@ -38,7 +36,7 @@ absl::Status DoesNotFit(const EngineOptions& options, const MemorySituation& sit
   const MemoryInfo& memory = situation.memory;
   const size_t available = AvailableBytes(options, situation);
   const size_t held = situation.is_host ? 0 : memory.used_bytes;
-  const size_t cache_bytes = BlocksFor(num_tokens) * situation.block_bytes;
+  const size_t cache_bytes = CeilDiv<int64_t>(num_tokens, kBlockSize) * situation.block_bytes;
 
   std::string source = "of host memory is free";
   std::string remedy = "free some memory";
@@ -91,11 +89,12 @@ absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options,
   const int64_t required_tokens = options.kv_cache_tokens.value_or(required_len);
   const size_t room = SubtractOrZero(AvailableBytes(options, situation), situation.pending_bytes);
   const auto blocks_that_fit = static_cast<int64_t>(room / situation.block_bytes);
-  int64_t num_blocks = BlocksFor(required_tokens);
+  int64_t num_blocks = CeilDiv<int64_t>(required_tokens, kBlockSize);
   if (num_blocks > blocks_that_fit) return DoesNotFit(options, situation, required_tokens);
 
   if (!options.kv_cache_tokens) {
-    const int64_t fillable = situation.max_num_seqs * BlocksFor(situation.max_model_len);
+    const int64_t fillable =
+        situation.max_num_seqs * CeilDiv<int64_t>(situation.max_model_len, kBlockSize);
     const int64_t wanted = situation.is_host
                                ? std::min(blocks_that_fit / kHostMemoryDivisor, fillable)
                                : blocks_that_fit;

@@ -1,28 +1,23 @@
 #include "worker/engine/session_table.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "absl/log/check.h"
 #include "absl/status/status.h"
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "proto/sampler_chain.h"
 #include "worker/engine/step_sampling.h"
 
 namespace baton {
 namespace {
 
-// Stands for a probability of zero, as in OpenAI's API. JSON has no infinity.
-constexpr float kLowestLogprob = -9999;
-
-float Finite(float logprob) { return std::isfinite(logprob) ? logprob : kLowestLogprob; }
-
 void WriteLogprobs(const SampleResult& result, int num_top, v1::SampledLogprobs& logprobs) {
-  logprobs.set_logprob(Finite(result.logprob));
+  logprobs.set_logprob(FiniteLogprob(result.logprob));
   for (int rank = 0; rank < num_top; ++rank) {
     logprobs.add_top_token_ids(result.top_tokens[rank]);
-    logprobs.add_top_logprobs(Finite(result.top_logprobs[rank]));
+    logprobs.add_top_logprobs(FiniteLogprob(result.top_logprobs[rank]));
   }
 }
 

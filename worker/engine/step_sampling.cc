@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "proto/sampler_chain.h"
+
 namespace baton {
 namespace {
 

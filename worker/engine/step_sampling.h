@@ -11,8 +11,6 @@
 
 namespace baton {
 
-inline constexpr int kMaxLogitBiases = 1024;  // Per sequence.
-
 // Where the ragged arrays start in a step's buffer, in bytes.
 struct SamplingLayout {
   size_t biases = 0;
