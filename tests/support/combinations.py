@@ -163,8 +163,9 @@ def write_weights(combination: Combination, folder: Path) -> Weights:
     flags: list[Argument] = [*FORMATS[format].flags] if format in FORMATS else []
     references = {"": base}
     if combination.adapter:
-        config = {"r": 8, "lora_alpha": 16, "target_modules": _adapted_modules(combination)}
-        references[ADAPTER] = write_adapter(base, folder / ADAPTER, **config)
+        references[ADAPTER] = write_adapter(
+            base, folder / ADAPTER, r=8, lora_alpha=16, target_modules=_adapted_modules(combination)
+        )
         flags += ["--lora-modules", f"{ADAPTER}={folder / ADAPTER}"]
     has_float_inputs = format in ("plain", "e8p", _GGUF + Type.F16.name)
     return Weights(path, flags, references, None if has_float_inputs else input_rounding(format))
