@@ -1,3 +1,4 @@
+#include <openssl/crypto.h>
 #include <sys/resource.h>
 
 #include <iostream>
@@ -40,6 +41,8 @@ int Fail(const absl::Status& status, int exit_code) {
 }
 
 int Main(int argc, const char* const* argv) {
+  // gRPC's threads outlive main, so OpenSSL must not free its state under them at exit.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   const absl::StatusOr<Invocation> invocation = ParseInvocation(argc, argv);
   if (!invocation.ok()) return Fail(invocation.status(), kUsageExitCode);
 
