@@ -25,7 +25,13 @@ import pytest
 from tests.support.clients import grpc_client, send_and_hold
 from tests.support.cluster import Cluster, WorkerSpec, kill, start_cluster, terminate
 from tests.support.load_clients import CLIENTS, Call, Ending
-from tests.support.server import Server, raise_open_file_limit, wait_until, write_dummy_model
+from tests.support.server import (
+    Server,
+    baton_binary,
+    raise_open_file_limit,
+    wait_until,
+    write_dummy_model,
+)
 
 SECONDS = float(os.environ.get("BATON_SOAK_SECONDS", 8))
 NUM_SAMPLES = 80
@@ -153,6 +159,11 @@ def check_outcomes(router: Server, endings: dict[str, Ending]) -> collections.Co
     return counts
 
 
+def skip_if_sanitized(reason: str) -> None:
+    if b"__asan_init" in baton_binary().read_bytes():
+        pytest.skip(f"built with AddressSanitizer: {reason}")
+
+
 @pytest.mark.timeout(SECONDS + 600)
 def test_overload_with_faults_loses_and_leaks_nothing(dummy_model: Path) -> None:
     sizes = ("--max-num-seqs", MAX_SEQUENCES, "--kv-cache-tokens", 512, "--handoff-buffer-mb", 1)
@@ -181,13 +192,15 @@ def test_overload_with_faults_loses_and_leaks_nothing(dummy_model: Path) -> None
             sep="\n",
         )
 
+        _, early, _, late = descriptors["worker"]
+        assert late - early <= MAX_WORKER_DESCRIPTOR_GROWTH
+        wait_until(lambda: router.num_fds() <= idle_descriptors, "the router to close descriptors")
+
+        skip_if_sanitized("it holds freed memory, and is too slow to overflow a client's buffer")
         assert set(soak.endings.values()) == set(Ending)
         assert min(outcomes["abort"], cluster.failovers(), preemptions) > 0
         for name, (_, early, _, late) in memory.items():
             assert late - early <= MAX_MEMORY_GROWTH, name
-        _, early, _, late = descriptors["worker"]
-        assert late - early <= MAX_WORKER_DESCRIPTOR_GROWTH
-        wait_until(lambda: router.num_fds() <= idle_descriptors, "the router to close descriptors")
 
 
 def peak_memory(server: Server) -> int:
@@ -197,6 +210,7 @@ def peak_memory(server: Server) -> int:
 
 def test_open_streams_cost_the_router_little(tmp_path: Path) -> None:
     """Each has a prompt of 1,000 tokens, and is being generated."""
+    skip_if_sanitized("it pads every allocation")
     raise_open_file_limit()
     model = write_dummy_model(tmp_path, hidden_size=16, intermediate_size=16, num_hidden_layers=1)
     sizes = ("--max-num-seqs", NUM_OPEN_STREAMS, "--kv-cache-tokens", 64 * NUM_OPEN_STREAMS)

@@ -68,6 +68,7 @@ class Worker {
     options.identity.set_model(model);
     auto agent = TransferAgent::Create(std::move(options));
     CHECK_OK(agent);
+    const std::lock_guard lock(mutex_);
     agent_ = agent->get();
     owner_ = *std::move(agent);
   }
@@ -211,6 +212,9 @@ TEST(TransferAgentTest, SleepsWhenIdleAndTakesNoSignals) {
   std::this_thread::sleep_for(milliseconds(300));
   EXPECT_LT(std::clock() - start, CLOCKS_PER_SEC / 100);
 
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+  GTEST_SKIP() << "the sanitizer takes signals for itself";
+#endif
   for (const int signal : {SIGHUP, SIGSEGV, SIGBUS, SIGILL, SIGFPE}) {
     struct sigaction action = {};
     sigaction(signal, nullptr, &action);
