@@ -34,6 +34,7 @@ from tests.support.server import (
 )
 
 SECONDS = float(os.environ.get("BATON_SOAK_SECONDS", 8))
+MAX_OVERTIME_SECONDS = 30
 NUM_SAMPLES = 80
 SECONDS_BETWEEN_FAULTS = min(SECONDS / 5, 10)
 RETRY_SECONDS = 0.2
@@ -101,10 +102,17 @@ class Soak:
         clients = (self._keep_calling(index) for index in range(2 * CAPACITY))
         await asyncio.gather(self._keep_ending_workers(), self._keep_measuring(), *clients)
 
+    def _has_had_enough_calls(self) -> bool:
+        """On a busy host, a short run may need longer to see the rarest ending."""
+        overtime = time.monotonic() - self._deadline
+        return overtime > MAX_OVERTIME_SECONDS or (
+            overtime > 0 and set(self.endings.values()) == set(Ending)
+        )
+
     async def _keep_calling(self, index: int) -> None:
         rng = random.Random(index)
         for number in itertools.count():
-            if time.monotonic() > self._deadline:
+            if self._has_had_enough_calls():
                 return
             call = Call.draw(self.cluster.router, f"{index}-{number}", rng)
             (client,) = rng.choices(list(CLIENTS), list(CLIENTS.values()))
