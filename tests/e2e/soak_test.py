@@ -121,7 +121,8 @@ class Soak:
                 await asyncio.sleep(rng.uniform(0, 2 * RETRY_SECONDS))
 
     async def _keep_ending_workers(self) -> None:
-        for end in itertools.cycle((terminate, kill, kill)):
+        # A kill comes first, since one drain can take all of a short run.
+        for end in itertools.cycle((kill, terminate, kill)):
             await asyncio.sleep(SECONDS_BETWEEN_FAULTS)
             await asyncio.to_thread(end, self.cluster.workers[1])
             await asyncio.to_thread(self.cluster.wait_for_workers, NUM_WORKERS - 1)
