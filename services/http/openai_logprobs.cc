@@ -12,7 +12,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "proto/sampler_chain.h"
-#include "router/choice_output.h"
 #include "services/http/json_text.h"
 
 namespace baton {
