@@ -160,8 +160,12 @@ class CpuBackend final : public Backend {
   }
   void Linear(const LinearArgs& args) override {
     stream_.Enqueue([this, args] {
-      const auto run = IsE8p(args.weight) ? cpu::E8pLinear : cpu::Linear;
-      run(args, static_cast<float*>(linear_workspace_.get()), pool_);
+      auto* workspace = static_cast<float*>(linear_workspace_.get());
+      if (IsE8p(args.weight)) {
+        E8pLinear(args, workspace, pool_);
+      } else {
+        cpu::Linear(args, workspace, pool_);
+      }
       if (args.softcap != 0) cpu::CapSoftly(args.out, args.softcap, pool_);
     });
   }

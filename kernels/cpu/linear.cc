@@ -277,8 +277,8 @@ size_t LinearWorkspaceBytes(const Weight& weight) {
   return sizeof(float) * kSlabRows * weight.cols;
 }
 
-void Linear(const LinearArgs& args, float* workspace, ThreadPool& pool) {
-  if (args.weight.layout != nullptr) return QuantizedLinear(args, workspace, pool);
+void Linear(const LinearArgs& args, float* workspace, ThreadPool& pool, bool repeats_input) {
+  if (args.weight.layout != nullptr) return QuantizedLinear(args, workspace, pool, repeats_input);
   for (int row = 0; row < args.in.rows; row += kSlabRows) {
     const int rows = std::min(kSlabRows, args.in.rows - row);
     HWY_DYNAMIC_DISPATCH(MultiplySlab)(args, row, rows, workspace, pool);

@@ -16,6 +16,8 @@ namespace baton::cpu {
 // The workspace that `weight` needs, for any number of input rows.
 size_t LinearWorkspaceBytes(const Weight& weight);
 
-void Linear(const LinearArgs& args, float* workspace, ThreadPool& pool);
+// `repeats_input` says that the workspace's last call had the same input, and other outputs of the
+// same part of a weight. The input then need not be rounded again.
+void Linear(const LinearArgs& args, float* workspace, ThreadPool& pool, bool repeats_input = false);
 
 }  // namespace baton::cpu

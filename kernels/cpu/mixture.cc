@@ -28,7 +28,7 @@ namespace {
 // Tokens grouped at a time, which bounds the workspace.
 constexpr int kSlabTokens = 2048;
 // Enough that the last task to finish keeps the other threads waiting only briefly.
-constexpr int kTasksPerThread = 6;
+constexpr int kTasksPerThread = 12;
 
 // The routes to one expert.
 struct Bunch {
@@ -41,6 +41,8 @@ struct Worker {
   ThreadPool alone{1};
   QuantizedLayout layout;
   Workspace workspace;
+  // The product and the expert of its last task, whose input the workspace holds.
+  std::pair<int64_t, int> last_task;
 };
 
 class CpuMixtureOps final : public MixtureOps {
@@ -101,20 +103,21 @@ class CpuMixtureOps final : public MixtureOps {
         {args.experts.first, args.experts.count});
     const Matrix gathered = {gathered_.data(), DType::kF32, num_rows, args.in.cols};
     const Matrix activated = {activated_.data(), DType::kF32, num_rows, args.experts.width()};
-    context_.pool.ParallelFor(tokens.count, [&](int token, int /*thread*/) {
-      for (const int row : std::span(rows_).subspan(token * top_k, top_k)) {
-        if (row < 0) continue;
-        std::copy_n(RowOf(args.in, tokens.first + token), args.in.cols, RowOf(gathered, row));
-      }
-    });
     Multiply({.out = activated,
-              .in = gathered,
+              .in = Gather(args, tokens, gathered),
               .weight = args.experts.up,
               .activation = args.activation,
               .gated = true});
     Multiply({.out = gathered, .in = activated, .weight = args.experts.down});
-    context_.pool.ParallelFor(tokens.count, [&](int token, int /*thread*/) {
-      Combine(args, tokens.first + token, std::span(rows_).subspan(token * top_k, top_k), gathered);
+    // The results lie in every core's cache, from which one thread alone would read them slowly.
+    const int num_slices = CeilDiv(context_.pool.num_threads(), tokens.count);
+    const int slice_cols = RoundUp(CeilDiv(args.out.cols, num_slices), kPanelRows);
+    const int per_token = CeilDiv(args.out.cols, slice_cols);
+    context_.pool.ParallelFor(tokens.count * per_token, [&](int task, int /*thread*/) {
+      const int token = task / per_token;
+      const int first = task % per_token * slice_cols;
+      Combine(args, tokens.first + token, std::span(rows_).subspan(token * top_k, top_k), gathered,
+              {first, std::min(slice_cols, args.out.cols - first)});
     });
   }
 
@@ -135,29 +138,48 @@ class CpuMixtureOps final : public MixtureOps {
     return num_rows;
   }
 
-  // As `whole` says, but each bunch's rows meet only their expert's part of the weight.
+  // Returns the routes' inputs: `gathered`, or a lone token where it lies.
+  Matrix Gather(const ExpertsArgs& args, Range tokens, const Matrix& gathered) {
+    if (args.in.rows == 1) return args.in;
+    const int top_k = args.routes.top_k;
+    context_.pool.ParallelFor(tokens.count, [&](int token, int /*thread*/) {
+      for (const int row : std::span(rows_).subspan(token * top_k, top_k)) {
+        if (row < 0) continue;
+        std::copy_n(RowOf(args.in, tokens.first + token), args.in.cols, RowOf(gathered, row));
+      }
+    });
+    return gathered;
+  }
+
+  // As `whole` says, but each bunch's rows meet only their expert's part of the weight. An input of
+  // one row is every bunch's.
   void Multiply(const LinearArgs& whole) {
     if (bunches_.empty()) return;
     const int outputs = whole.out.cols;
     const int wanted = CeilDiv<int>(kTasksPerThread * workers_.size(), bunches_.size());
     const int slice_outputs = RoundUp(CeilDiv(outputs, wanted), kPanelRows);
     const int num_slices = CeilDiv(outputs, slice_outputs);
+    ++num_products_;
     context_.pool.ParallelFor(num_slices * bunches_.size(), [&](int task, int thread) {
       const auto [expert, rows] = bunches_[task / num_slices];
       const int first = task % num_slices * slice_outputs;
       const Range slice = {expert * outputs + first, std::min(slice_outputs, outputs - first)};
       Worker& worker = workers_[thread];
       LinearArgs args = whole;
-      args.in = {RowOf(whole.in, rows.first), DType::kF32, rows.count, whole.in.cols};
+      if (whole.in.rows > 1) {
+        args.in = {RowOf(whole.in, rows.first), DType::kF32, rows.count, whole.in.cols};
+      }
       args.out = {RowOf(whole.out, rows.first) + first, DType::kF32, rows.count, outputs};
       args.weight = SliceOutputs(whole.weight, whole.gated, slice, worker.layout);
-      Linear(args, static_cast<float*>(worker.workspace.data()), worker.alone);
+      const std::pair this_task = {num_products_, expert};
+      const bool repeats_input = std::exchange(worker.last_task, this_task) == this_task;
+      Linear(args, static_cast<float*>(worker.workspace.data()), worker.alone, repeats_input);
     });
   }
 
   static void Combine(const ExpertsArgs& args, int token, std::span<const int> rows,
-                      const Matrix& results) {
-    const std::span<float> out(RowOf(args.out, token), args.out.cols);
+                      const Matrix& results, Range cols) {
+    const std::span<float> out(RowOf(args.out, token) + cols.first, cols.count);
     if (!args.add_to_out) {
       std::ranges::fill(out, 0.0F);
     } else if (args.shared_weights != nullptr) {
@@ -166,7 +188,7 @@ class CpuMixtureOps final : public MixtureOps {
     for (size_t k = 0; k < rows.size(); ++k) {
       if (rows[k] < 0) continue;
       const float weight = args.routes.weights[token * rows.size() + k];
-      const float* result = RowOf(results, rows[k]);
+      const float* result = RowOf(results, rows[k]) + cols.first;
       for (size_t col = 0; col < out.size(); ++col) out[col] += weight * result[col];
     }
   }
@@ -178,6 +200,7 @@ class CpuMixtureOps final : public MixtureOps {
   Workspace activated_;
   std::vector<int> rows_;  // For each route of a slab, its row of those; or -1.
   std::vector<Bunch> bunches_;
+  int64_t num_products_ = 0;
 };
 
 }  // namespace

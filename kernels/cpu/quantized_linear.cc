@@ -247,10 +247,12 @@ size_t QuantizedWorkspaceBytes(const Weight& weight) {
   return bytes;
 }
 
-void QuantizedLinear(const LinearArgs& args, void* workspace, ThreadPool& pool) {
+void QuantizedLinear(const LinearArgs& args, void* workspace, ThreadPool& pool,
+                     bool repeats_input) {
+  const bool is_prepared = repeats_input && args.in.rows <= kSlabTokens;
   for (int token = 0; token < args.in.rows; token += kSlabTokens) {
     const Slab slab(args, {token, std::min(kSlabTokens, args.in.rows - token)}, workspace);
-    slab.Prepare(pool);
+    if (!is_prepared) slab.Prepare(pool);
     slab.Multiply(pool);
   }
 }

@@ -16,8 +16,8 @@ namespace baton::cpu {
 // The workspace that `weight` needs, for any number of input rows.
 size_t QuantizedWorkspaceBytes(const Weight& weight);
 
-// For the thread that leads `pool`.
-void QuantizedLinear(const LinearArgs& args, void* workspace, ThreadPool& pool);
+// As Linear in linear.h.
+void QuantizedLinear(const LinearArgs& args, void* workspace, ThreadPool& pool, bool repeats_input);
 
 // Adds one row of a weight that is not gated to out[0, weight.cols). Safe from any thread.
 void AddQuantizedRow(const Weight& weight, int row, float* out);

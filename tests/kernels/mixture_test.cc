@@ -345,6 +345,8 @@ TEST_P(ExpertsTest, MatchesTheReferenceAtEveryBatchSize) {
 
 TEST_P(ExpertsTest, TakesAnyNumberOfRoutesToOneExpert) {
   Check({.rule = {.num_experts = 32, .top_k = 3}}, {2, 9, 65, 200}, /*crowded=*/true);
+  // On the CPU, the larger batch is more than a thread keeps rounded from one task to the next.
+  Check({.encoding = "q8_0", .width = 128}, {500, 600}, /*crowded=*/true);
 }
 
 TEST_P(ExpertsTest, HandlesShortAndLongRows) {
