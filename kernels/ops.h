@@ -10,7 +10,6 @@
 #include <span>
 
 #include "kernels/kv_layout.h"
-#include "kernels/sampler_chain_params.h"
 #include "kernels/tensor.h"
 
 namespace baton {
@@ -187,6 +186,25 @@ struct SampleResult {
   float mirostat_mu = 0;  // After this token.
 };
 
+// A set of tokens has bit t % 32 of word t / 32 set for each token t.
+constexpr int TokenSetWords(int vocab_size) { return (vocab_size + 31) / 32; }
+// In place of the index of a set's first word.
+inline constexpr int kNoTokenSet = -1;
+
+// The rows of scratch that a chain works in.
+inline constexpr int kChainScratchRows = 3;
+
+struct ChainParams;  // In samplers/chain.h.
+
+struct ChainArgs {
+  int count = 0;
+  const ChainParams* params = nullptr;  // [count], each for another row.
+  const uint32_t* token_sets = nullptr;
+  float* states = nullptr;  // Mirostat's, which outlast the step.
+  // How many chains SampleArgs::scratch has room for; at least one.
+  int num_at_once = 0;
+};
+
 // Chooses one token per row, leaving `logits` unchanged:
 //  1. Adds the biases.
 //  2. Applies the repetition penalty to tokens anywhere in the sequence, then the frequency and
@@ -196,7 +214,7 @@ struct SampleResult {
 //     fewest largest whose mass reaches top_p; and of those, the ones at least min_p times as
 //     likely as the best. Ties at a cut are all kept, and the best token always is.
 //  5. Takes the kept token with the largest logit + GumbelNoise, which is an exact draw.
-// A row with a chain has more stages, in an order of its own; see sampler_chain.h.
+// A row with a chain has more stages, in an order of its own; see samplers/chain.h.
 // The token is inside the vocabulary whatever the logits hold, NaN included.
 struct SampleArgs {
   Matrix logits;                         // Float; [rows, vocabulary]

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/check_range.h"
@@ -10,68 +11,70 @@
 namespace baton {
 namespace {
 
-// Finding the n-grams takes up to this many comparisons for each token of the context.
-constexpr int kMaxNgramSize = 100;
-constexpr float kAny = std::numeric_limits<float>::max();
+absl::Status CheckNumbers(const v1::SamplerChain& chain) {
+  for (const auto& [name, value] : chain.numbers()) {
+    if (FindSamplerNumber(name) != nullptr) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("this worker has no sampler that takes ", name.substr(0, 64)));
+  }
+  // In the table's order, so that the same fault is always the one named.
+  for (const SamplerNumber& number : kSamplerNumbers) {
+    ABSL_RETURN_IF_ERROR(
+        CheckRange(number.name, NumberOf(chain, number.name), number.low, number.high));
+  }
+  // Front ends send whatever the sliders of a sampler that is off were left at.
+  if (NumberOf(chain, "dry_multiplier") > 0) {
+    ABSL_RETURN_IF_ERROR(CheckRange("dry_base", NumberOf(chain, "dry_base"), 1.0));
+  }
+  if (const double least = NumberOf(chain, "dynatemp_min");
+      least > NumberOf(chain, "dynatemp_max")) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("dynatemp_min is ", least, ", which is more than dynatemp_max"));
+  }
+  return CheckRange("mirostat_mu", chain.mirostat_mu(), std::numeric_limits<float>::lowest());
+}
 
-struct FloatField {
-  std::string_view name;
-  float (v1::SamplerChain::*get)() const;
-  float low;
-  float high;
-};
-
-using Chain = v1::SamplerChain;
-constexpr FloatField kFloatFields[] = {
-    {"dry_multiplier", &Chain::dry_multiplier, 0, kAny},
-    {"dynatemp_min", &Chain::dynatemp_min, 0, kAny},
-    {"dynatemp_max", &Chain::dynatemp_max, 0, kAny},
-    {"dynatemp_exponent", &Chain::dynatemp_exponent, 0, kAny},
-    {"nsigma", &Chain::nsigma, 0, kAny},
-    {"top_a", &Chain::top_a, 0, kAny},
-    {"tfs", &Chain::tfs, 0, 1},
-    {"eta_cutoff", &Chain::eta_cutoff, 0, 1},
-    {"epsilon_cutoff", &Chain::epsilon_cutoff, 0, 1},
-    {"typical_p", &Chain::typical_p, 0, 1},
-    {"smoothing_factor", &Chain::smoothing_factor, 0, kAny},
-    {"smoothing_curve", &Chain::smoothing_curve, 0, kAny},
-    {"xtc_threshold", &Chain::xtc_threshold, 0, 1},
-    {"xtc_probability", &Chain::xtc_probability, 0, 1},
-    {"skew", &Chain::skew, 0, kAny},
-    {"mirostat_tau", &Chain::mirostat_tau, 0, 1000},
-    {"mirostat_eta", &Chain::mirostat_eta, 0, 1000},
-    {"mirostat_mu", &Chain::mirostat_mu, -kAny, kAny},
-};
-
-absl::Status CheckStages(const Chain& chain) {
+absl::Status CheckStages(const v1::SamplerChain& chain) {
+  if (chain.stages().empty()) return absl::OkStatus();
+  int64_t num_known = 0;
   for (int stage = 0; stage < std::ssize(kStageNames); ++stage) {
     const auto count = std::ranges::count(chain.stages(), stage);
-    if (count == 1) continue;
+    num_known += count;
+    if (count == 1 || (count == 0 && stage >= kNumRequiredStages)) continue;
     return absl::InvalidArgumentError(absl::StrCat("sampler_priority must list each of the ",
-                                                   kStageNames.size(), " stages once, but has ",
+                                                   kNumRequiredStages, " stages once, but has ",
                                                    kStageNames[stage], " ", count, " times"));
   }
-  if (chain.stages_size() == std::ssize(kStageNames)) return absl::OkStatus();
+  if (chain.stages_size() == num_known) return absl::OkStatus();
   return absl::InvalidArgumentError("sampler_priority has a stage that does not exist");
 }
 
 }  // namespace
 
-absl::Status CheckSamplerChain(const Chain& chain) {
-  for (const auto& [name, get, low, high] : kFloatFields) {
-    ABSL_RETURN_IF_ERROR(CheckRange(name, (chain.*get)(), low, high));
+const SamplerNumber* FindSamplerNumber(std::string_view name) {
+  const SamplerNumber* found = std::ranges::find(kSamplerNumbers, name, &SamplerNumber::name);
+  return found == std::end(kSamplerNumbers) ? nullptr : found;
+}
+
+double NumberOf(const v1::SamplerChain& chain, std::string_view name) {
+  const SamplerNumber* number = FindSamplerNumber(name);
+  CHECK(number != nullptr) << name << " is not in kSamplerNumbers";
+  const auto given = chain.numbers().find(name);
+  return given == chain.numbers().end() ? number->unset : given->second;
+}
+
+std::vector<int32_t> OrderOf(const v1::SamplerChain& chain) {
+  std::vector<int32_t> order(chain.stages().begin(), chain.stages().end());
+  auto next = order.begin();
+  for (const SamplerStage& stage : kSamplerStages) {
+    const auto listed = std::ranges::find(order, stage.number);
+    next = std::next(listed != order.end() ? listed : order.insert(next, stage.number));
   }
-  // Front ends send whatever the sliders of a sampler that is off were left at.
-  ABSL_RETURN_IF_ERROR(
-      CheckRange("dry_base", chain.dry_base(), chain.dry_multiplier() > 0 ? 1.0F : 0.0F));
-  ABSL_RETURN_IF_ERROR(CheckRange("dry_allowed_length", chain.dry_allowed_length(), 0));
-  ABSL_RETURN_IF_ERROR(CheckRange("dry_range", chain.dry_range(), -1));
-  ABSL_RETURN_IF_ERROR(
-      CheckRange("no_repeat_ngram_size", chain.no_repeat_ngram_size(), 0, kMaxNgramSize));
-  if (chain.dynatemp_min() > chain.dynatemp_max()) {
-    return absl::InvalidArgumentError(absl::StrCat("dynatemp_min is ", chain.dynatemp_min(),
-                                                   ", which is more than dynatemp_max"));
-  }
+  return order;
+}
+
+absl::Status CheckSamplerChain(const v1::SamplerChain& chain) {
+  ABSL_RETURN_IF_ERROR(CheckNumbers(chain));
   return CheckStages(chain);
 }
 

@@ -12,14 +12,12 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "google/protobuf/descriptor.h"
+#include "google/protobuf/message.h"
 #include "proto/sampler_chain.h"
 
 namespace baton {
 namespace {
-
-using Order = std::array<int32_t, kStageNames.size()>;
-constexpr Order kDefaultOrder = {7, 6, 8, 5, 9, 0, 1, 2, 3, 10, 11, 4, 12, 13};
-constexpr Order kTemperatureLastOrder = {7, 6, 8, 9, 0, 1, 2, 3, 10, 11, 4, 12, 13, 5};
 
 constexpr std::array<std::string_view, 4> kDefaultBreakers = {"\n", ":", "\"", "*"};
 constexpr size_t kMaxBreakers = 64;
@@ -28,27 +26,15 @@ constexpr int kMirostatVersion = 2;
 
 v1::SamplerChain CopyNumbers(const v1::SamplingParams& params) {
   v1::SamplerChain chain;
-  chain.set_dry_multiplier(params.dry_multiplier());
-  chain.set_dry_base(params.has_dry_base() ? params.dry_base() : 1.75F);
-  chain.set_dry_allowed_length(params.has_dry_allowed_length() ? params.dry_allowed_length() : 2);
-  chain.set_dry_range(params.dry_range());
-  chain.set_no_repeat_ngram_size(params.no_repeat_ngram_size());
-  chain.set_dynatemp_min(params.dynatemp_min());
-  chain.set_dynatemp_max(params.dynatemp_max());
-  chain.set_dynatemp_exponent(params.has_dynatemp_exponent() ? params.dynatemp_exponent() : 1);
-  chain.set_nsigma(params.nsigma());
-  chain.set_top_a(params.top_a());
-  chain.set_tfs(params.has_tfs() ? params.tfs() : 1);
-  chain.set_eta_cutoff(params.eta_cutoff());
-  chain.set_epsilon_cutoff(params.epsilon_cutoff());
-  chain.set_typical_p(params.has_typical_p() ? params.typical_p() : 1);
-  chain.set_smoothing_factor(params.smoothing_factor());
-  chain.set_smoothing_curve(params.has_smoothing_curve() ? params.smoothing_curve() : 1);
-  chain.set_xtc_threshold(params.has_xtc_threshold() ? params.xtc_threshold() : 0.1F);
-  chain.set_xtc_probability(params.xtc_probability());
-  chain.set_skew(params.skew());
-  chain.set_mirostat_tau(params.mirostat_tau());
-  chain.set_mirostat_eta(params.mirostat_eta());
+  const google::protobuf::Reflection& fields = *v1::SamplingParams::GetReflection();
+  for (const SamplerNumber& number : kSamplerNumbers) {
+    const auto* field = v1::SamplingParams::descriptor()->FindFieldByName(number.name);
+    if (!fields.HasField(params, field)) continue;
+    const double value = field->cpp_type() == google::protobuf::FieldDescriptor::CPPTYPE_FLOAT
+                             ? double{fields.GetFloat(params, field)}
+                             : fields.GetInt32(params, field);
+    if (value != number.unset) (*chain.mutable_numbers())[number.name] = value;
+  }
   if (params.mirostat_mode() == kMirostatVersion) chain.set_mirostat_mu(2 * params.mirostat_tau());
   return chain;
 }
@@ -68,8 +54,10 @@ absl::Status AddStages(const v1::SamplingParams& params, v1::SamplerChain& chain
     ABSL_ASSIGN_OR_RETURN(const int32_t stage, FindStage(name));
     chain.add_stages(stage);
   }
-  if (chain.stages().empty()) {
-    const Order& order = params.temperature_last() ? kTemperatureLastOrder : kDefaultOrder;
+  if (chain.stages().empty() && params.temperature_last()) {
+    std::vector<int32_t> order = OrderOf(chain);
+    std::ranges::stable_partition(
+        order, [](int32_t stage) { return kStageNames[stage] != "temperature"; });
     chain.mutable_stages()->Add(order.begin(), order.end());
   }
   return absl::OkStatus();
@@ -109,11 +97,11 @@ absl::Status AddBreakers(const v1::SamplingParams& params, const Tokenizer& toke
 }
 
 bool DoesAnything(const v1::SamplerChain& chain) {
-  return chain.dry_multiplier() > 0 || chain.no_repeat_ngram_size() > 0 ||
-         chain.dynatemp_max() > 0 || chain.nsigma() > 0 || chain.top_a() > 0 || chain.tfs() < 1 ||
-         chain.eta_cutoff() > 0 || chain.epsilon_cutoff() > 0 || chain.typical_p() < 1 ||
-         chain.smoothing_factor() > 0 || chain.xtc_probability() > 0 || chain.skew() > 0 ||
-         chain.has_mirostat_mu() || !std::ranges::equal(chain.stages(), kDefaultOrder);
+  const auto is_on = [&](const SamplerNumber& number) {
+    return number.turns_on && chain.numbers().contains(number.name);
+  };
+  return std::ranges::any_of(kSamplerNumbers, is_on) || chain.has_mirostat_mu() ||
+         OrderOf(chain) != OrderOf({});
 }
 
 }  // namespace
@@ -128,7 +116,7 @@ absl::StatusOr<std::optional<v1::SamplerChain>> ResolveSamplerChain(
   ABSL_RETURN_IF_ERROR(AddStages(params, chain));
   ABSL_RETURN_IF_ERROR(CheckSamplerChain(chain));
   if (!DoesAnything(chain)) return std::nullopt;
-  if (chain.dry_multiplier() > 0) {
+  if (params.dry_multiplier() > 0) {
     ABSL_RETURN_IF_ERROR(AddBreakers(params, tokenizer, vocab_size, chain));
   }
   return chain;

@@ -8,10 +8,12 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/sampler_chain.h"
+#include "kernels/samplers/chain.h"
 
 namespace baton::cpu {
 namespace {
+
+using samplers::ScoredToken;
 
 // A Team of one thread.
 struct Alone {
@@ -88,7 +90,7 @@ void RunChains(const SampleArgs& args, ThreadPool& pool) {
   pool.ParallelFor(stride, [&](int first, int /*thread*/) {
     float* scratch = args.scratch + int64_t{first} * kChainScratchRows * args.logits.cols;
     for (int index = first; index < chains.count; index += stride) {
-      ChainSampler(Alone(), args, chains.params[index], scratch).Run();
+      RunChain(Alone(), args, chains.params[index], scratch);
     }
   });
   // Afterwards, since the rows of a draft are of one sequence, and read each other's positions.

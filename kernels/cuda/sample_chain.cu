@@ -7,10 +7,12 @@
 #include "kernels/cuda/device/select.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/launchers.h"
-#include "kernels/sampler_chain.h"
+#include "kernels/samplers/chain.h"
 
 namespace baton::cuda {
 namespace {
+
+using samplers::ScoredToken;
 
 constexpr int kWarps = kRowThreads / kWarpSize;
 
@@ -129,7 +131,7 @@ __global__ void __launch_bounds__(kRowThreads, 1) ChainKernel(const SampleArgs a
   float* scratch = args.scratch + int64_t{blockIdx.x} * kChainScratchRows * args.logits.cols;
   for (int index = blockIdx.x; index < args.chains.count; index += gridDim.x) {
     const ChainParams& chain = args.chains.params[index];
-    ChainSampler<Block>(Block{}, args, chain, scratch).Run();
+    RunChain(Block{}, args, chain, scratch);
     if (threadIdx.x != 0) continue;
     const SampleParams& params = args.params[chain.row];
     args.token_table[params.token_start + params.position] = args.results[chain.row].token;

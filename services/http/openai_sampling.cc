@@ -8,6 +8,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "google/protobuf/descriptor.h"
+#include "google/protobuf/message.h"
+#include "proto/sampler_table.h"
 #include "services/http/message_fields.h"
 
 namespace baton {
@@ -28,37 +31,16 @@ constexpr Scalar<float> kFloats[] = {
     {"repetition_penalty", &Sampling::set_repetition_penalty},
     {"frequency_penalty", &Sampling::set_frequency_penalty},
     {"presence_penalty", &Sampling::set_presence_penalty},
-    {"dry_multiplier", &Sampling::set_dry_multiplier},
-    {"dry_base", &Sampling::set_dry_base},
-    {"dynatemp_min", &Sampling::set_dynatemp_min},
-    {"dynatemp_max", &Sampling::set_dynatemp_max},
-    {"dynatemp_exponent", &Sampling::set_dynatemp_exponent},
-    {"nsigma", &Sampling::set_nsigma},
-    {"top_a", &Sampling::set_top_a},
-    {"tfs", &Sampling::set_tfs},
-    {"eta_cutoff", &Sampling::set_eta_cutoff},
-    {"epsilon_cutoff", &Sampling::set_epsilon_cutoff},
-    {"typical_p", &Sampling::set_typical_p},
-    {"smoothing_factor", &Sampling::set_smoothing_factor},
-    {"smoothing_curve", &Sampling::set_smoothing_curve},
-    {"xtc_threshold", &Sampling::set_xtc_threshold},
-    {"xtc_probability", &Sampling::set_xtc_probability},
-    {"skew", &Sampling::set_skew},
-    {"mirostat_tau", &Sampling::set_mirostat_tau},
-    {"mirostat_eta", &Sampling::set_mirostat_eta},
 };
 
-// Of two names for one field, the second wins.
+// Of two names for one field, the second wins. kSamplerNumbers are read after these.
 constexpr Scalar<int32_t> kIntegers[] = {
     {"top_k", &Sampling::set_top_k},
     {"n", &Sampling::set_n},
     {"min_tokens", &Sampling::set_min_tokens},
     {"max_tokens", &Sampling::set_max_tokens},
     {"max_completion_tokens", &Sampling::set_max_tokens},
-    {"dry_allowed_length", &Sampling::set_dry_allowed_length},
     {"dry_penalty_last_n", &Sampling::set_dry_range},
-    {"dry_range", &Sampling::set_dry_range},
-    {"no_repeat_ngram_size", &Sampling::set_no_repeat_ngram_size},
     {"mirostat_mode", &Sampling::set_mirostat_mode},
 };
 
@@ -72,6 +54,23 @@ constexpr Scalar<bool> kSwitches[] = {
 template <typename T>
 absl::Status CopyAll(const JsonField& body, std::span<const Scalar<T>> fields, Sampling& sampling) {
   for (const auto& [name, set] : fields) ABSL_RETURN_IF_ERROR(Copy(body[name], sampling, set));
+  return absl::OkStatus();
+}
+
+absl::Status ReadSamplerNumbers(const JsonField& body, Sampling& sampling) {
+  const google::protobuf::Reflection& fields = *Sampling::GetReflection();
+  for (const SamplerNumber& number : kSamplerNumbers) {
+    const JsonField given = body[number.name];
+    if (!given.is_set()) continue;
+    const auto* field = Sampling::descriptor()->FindFieldByName(number.name);
+    if (field->cpp_type() == google::protobuf::FieldDescriptor::CPPTYPE_FLOAT) {
+      ABSL_ASSIGN_OR_RETURN(const float value, RequireFloat(given));
+      fields.SetFloat(&sampling, field, value);
+    } else {
+      ABSL_ASSIGN_OR_RETURN(const int32_t value, given.Require<int32_t>());
+      fields.SetInt32(&sampling, field, value);
+    }
+  }
   return absl::OkStatus();
 }
 
@@ -123,6 +122,7 @@ absl::Status ReadSampling(const JsonField& body, Sampling& sampling) {
   ABSL_RETURN_IF_ERROR(CopyAll<float>(body, kFloats, sampling));
   ABSL_RETURN_IF_ERROR(CopyAll<int32_t>(body, kIntegers, sampling));
   ABSL_RETURN_IF_ERROR(CopyAll<bool>(body, kSwitches, sampling));
+  ABSL_RETURN_IF_ERROR(ReadSamplerNumbers(body, sampling));
   ABSL_RETURN_IF_ERROR(Copy(body["seed"], sampling, &Sampling::set_seed));
   ABSL_RETURN_IF_ERROR(ReadStops(body["stop"], sampling));
   ABSL_RETURN_IF_ERROR(ReadTokenSets(body, sampling));

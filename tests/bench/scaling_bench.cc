@@ -26,6 +26,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/cpu/sample_chain.h"
+#include "kernels/samplers/chain.h"
 #include "router/text/chat_template.h"
 #include "router/text/stop_matcher.h"
 #include "router/text/tokenizer.h"
@@ -209,7 +210,10 @@ Work DrawWithDry(int length) {
     std::vector<float> logits(kVocabSize);
     std::vector<float> scratch(size_t{kChainScratchRows} * kVocabSize);
     const SampleParams params{.position = length};
-    const ChainParams chain{.dry_multiplier = 1, .dry_base = 1.75F, .dry_allowed_length = 2};
+    ChainParams chain;
+    chain.dry_multiplier = 1;
+    chain.dry_base = 1.75F;
+    chain.dry_allowed_length = 2;
     SampleResult result;
     cpu::RunChains({.logits = {logits.data(), DType::kF32, 1, kVocabSize},
                     .params = &params,

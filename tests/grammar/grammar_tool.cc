@@ -12,7 +12,7 @@
 
 #include "absl/status/status_macros.h"
 #include "google/protobuf/json/json.h"
-#include "kernels/sampler_chain_params.h"
+#include "kernels/ops.h"
 #include "proto/json.h"
 #include "router/output_grammar.h"
 #include "worker/sampling/grammar.h"

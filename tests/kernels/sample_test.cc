@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <iterator>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status_matchers.h"
@@ -17,6 +18,43 @@ namespace baton {
 namespace {
 
 constexpr int kSmallVocabulary = 1001;
+
+// The stages of a plain row, in its order. The others are off.
+ChainParams PlainChain() {
+  ChainParams chain;
+  auto next = chain.order.begin();
+  for (const std::string_view name : {"penalties", "temperature", "top_p_top_k", "min_p"}) {
+    const auto name_of = [](int number) { return ChainParams::kNames[number]; };
+    std::iter_swap(next++, std::ranges::find(chain.order, name, name_of));
+  }
+  return chain;
+}
+
+// Every stage is on, at `level`, or at `share` where it takes no more than 1.
+ChainParams ExtremeChain(float level, float share) {
+  ChainParams chain;
+  chain.dry_multiplier = level;
+  chain.dry_base = 1 + level;
+  chain.no_repeat_ngram_size = 1;
+  chain.dynatemp_max = level;
+  chain.dynatemp_exponent = level;
+  chain.nsigma = level;
+  chain.top_a = level;
+  chain.tfs = share;
+  chain.eta_cutoff = share;
+  chain.epsilon_cutoff = share;
+  chain.typical_p = share;
+  chain.smoothing_factor = level;
+  chain.smoothing_curve = level;
+  chain.xtc_threshold = share;
+  chain.xtc_probability = 1;
+  chain.skew = level;
+  chain.mirostat = true;
+  chain.mirostat_mu = -level;
+  chain.mirostat_tau = 1000;
+  chain.mirostat_eta = 1000;
+  return chain;
+}
 
 // How a row's logits are drawn.
 enum class Logits {
@@ -48,7 +86,7 @@ class SampleTest : public OpTest {
   SampleRow MakeRow(const SampleCase& test, int vocabulary) {
     SampleRow row{.logits = random_.Floats(vocabulary, 1.5F), .params = test.params};
     row.params.seed = ChoiceSeed(random_.Below(1 << 30), 0);
-    if (test.chained) row.chain.emplace();
+    if (test.chained) row.chain = PlainChain();
     std::vector<int32_t> contenders = random_.Integers(10, vocabulary);
     contenders.insert(contenders.end(), {0, vocabulary - 1});
     if (test.logits != Logits::kFlat) {
@@ -271,29 +309,9 @@ TEST_P(SampleTest, AChainStaysInTheVocabularyWhateverItIsGiven) {
       for (const int stride : {1, 7, kSmallVocabulary}) {
         SampleRow& row = rows.emplace_back(MakeRow(test, kSmallVocabulary));
         for (int i = 0; i < kSmallVocabulary; i += stride) row.logits[i] = value;
-        row.chain = {.dry_multiplier = level,
-                     .dry_base = 1 + level,
-                     .no_repeat_ngram_size = 1,
-                     .dynatemp_max = level,
-                     .dynatemp_exponent = level,
-                     .nsigma = level,
-                     .top_a = level,
-                     .tfs = share,
-                     .eta_cutoff = share,
-                     .epsilon_cutoff = share,
-                     .typical_p = share,
-                     .smoothing_factor = level,
-                     .smoothing_curve = level,
-                     .xtc_threshold = share,
-                     .xtc_probability = 1,
-                     .skew = level,
-                     .mirostat = true,
-                     .mirostat_mu = -level,
-                     .mirostat_tau = 1000,
-                     .mirostat_eta = 1000};
+        auto& order = row.chain.emplace(ExtremeChain(level, share)).order;
         // Each stage comes first in some row, before the others have narrowed it.
-        std::ranges::rotate(row.chain->stages,
-                            row.chain->stages.begin() + rows.size() % kNumStages);
+        std::ranges::rotate(order, order.begin() + rows.size() % order.size());
       }
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/samplers/chain.h"
 #include "kernels/sampling_noise.h"
 #include "proto/check_range.h"
 #include "proto/sampler_chain.h"
@@ -63,32 +65,16 @@ absl::StatusOr<std::vector<LogitBias>> ParseBiases(const v1::Sampler& sampler, i
 
 // `chain` has been checked.
 ChainParams ToChainParams(const v1::SamplerChain& chain) {
-  ChainParams params = {.dry_multiplier = chain.dry_multiplier(),
-                        .dry_base = chain.dry_base(),
-                        .dry_allowed_length = chain.dry_allowed_length(),
-                        .dry_range = chain.dry_range(),
-                        .no_repeat_ngram_size = chain.no_repeat_ngram_size(),
-                        .dynatemp_min = chain.dynatemp_min(),
-                        .dynatemp_max = chain.dynatemp_max(),
-                        .dynatemp_exponent = chain.dynatemp_exponent(),
-                        .nsigma = chain.nsigma(),
-                        .top_a = chain.top_a(),
-                        .tfs = chain.tfs(),
-                        .eta_cutoff = chain.eta_cutoff(),
-                        .epsilon_cutoff = chain.epsilon_cutoff(),
-                        .typical_p = chain.typical_p(),
-                        .smoothing_factor = chain.smoothing_factor(),
-                        .smoothing_curve = chain.smoothing_curve(),
-                        .xtc_threshold = chain.xtc_threshold(),
-                        .xtc_probability = chain.xtc_probability(),
-                        .skew = chain.skew(),
-                        .mirostat = chain.has_mirostat_mu(),
-                        .mirostat_mu = chain.mirostat_mu(),
-                        .mirostat_tau = chain.mirostat_tau(),
-                        .mirostat_eta = chain.mirostat_eta()};
-  static_assert(kNumStages == kStageNames.size());
-  std::ranges::transform(chain.stages(), params.stages.begin(),
-                         [](int32_t number) { return static_cast<Stage>(number); });
+  static_assert(ChainParams::kNames == kStageNames);
+  ChainParams params;
+  std::ranges::copy(OrderOf(chain), params.order.begin());
+  params.ForEachNumber([&]<typename T>(std::string_view name, T& setting) {
+    using Limits = std::numeric_limits<T>;
+    setting =
+        static_cast<T>(std::clamp<double>(NumberOf(chain, name), Limits::lowest(), Limits::max()));
+  });
+  params.mirostat = chain.has_mirostat_mu();
+  params.mirostat_mu = chain.mirostat_mu();
   return params;
 }
 
@@ -119,11 +105,10 @@ absl::Status ParseChain(const v1::Sampler& sampler, int vocab_size, SequenceRequ
   const bool has_minimum = sampler.min_tokens() > 0 && !request.stop_tokens.empty();
   if (!lasts && !has_minimum) return absl::OkStatus();
 
-  SequenceChain chain = {.outlasts_min_length = lasts, .is_masked = is_masked};
-  if (sampler.has_chain()) {
-    ABSL_RETURN_IF_ERROR(CheckSamplerChain(sampler.chain()));
-    chain.params = ToChainParams(sampler.chain());
-  }
+  ABSL_RETURN_IF_ERROR(CheckSamplerChain(sampler.chain()));
+  SequenceChain chain = {.params = ToChainParams(sampler.chain()),
+                         .outlasts_min_length = lasts,
+                         .is_masked = is_masked};
   if (!breakers.empty()) chain.breakers = SetOf(breakers, vocab_size);
   TokenSet choosable = Without(SetOf(allowed, vocab_size), banned);
   if (has_minimum) {

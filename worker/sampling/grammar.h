@@ -22,7 +22,7 @@ class GrammarMatcher {
   virtual ~GrammarMatcher() = default;
 
   virtual absl::Status Accept(int32_t token) = 0;
-  // Writes token sets, as sampler_chain_params.h has them: of the next token, and of the one after
+  // Writes token sets, as kernels/ops.h has them: of the next token, and of the one after
   // each token of `draft`. Those that follow a token which is not allowed hold anything, as all do
   // after an error. A grammar whose sets take too long is an error, since the whole batch waits.
   virtual absl::Status FillMasks(std::span<const int32_t> draft, std::span<uint32_t> masks) = 0;

@@ -9,6 +9,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "kernels/ops.h"
+#include "kernels/samplers/chain.h"
 #include "proto/block_hash.h"
 #include "worker/scheduler/adapter_slots.h"
 #include "worker/scheduler/block_cache.h"
@@ -27,7 +28,7 @@ struct Rank {
   friend std::strong_ordering operator<=>(const Rank&, const Rank&) = default;
 };
 
-// As in sampler_chain_params.h. Empty is no set.
+// As in kernels/ops.h. Empty is no set.
 using TokenSet = std::vector<uint32_t>;
 
 // What a sequence has if its SampleParams do not say it all.

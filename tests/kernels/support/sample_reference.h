@@ -12,6 +12,7 @@
 
 #include "absl/status/status.h"
 #include "kernels/ops.h"
+#include "kernels/samplers/chain.h"
 
 namespace baton {
 
@@ -22,7 +23,7 @@ struct SampleRow {
   std::vector<int32_t> prompt;
   std::vector<int32_t> output;
   std::vector<LogitBias> biases;
-  std::optional<ChainParams> chain;  // CheckSample takes it to be the default one.
+  std::optional<ChainParams> chain;  // CheckSample takes it to do what a plain row does.
 
   int position() const { return static_cast<int>(prompt.size() + output.size()); }
 };

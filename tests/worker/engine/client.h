@@ -35,12 +35,11 @@ inline v1::Submit MakeSubmit(uint64_t id, int prompt_seed, int prompt_length, in
 inline v1::SamplerChain MakeChain(bool mirostat) {
   v1::SamplerChain chain;
   for (int stage = 13; stage >= 0; --stage) chain.add_stages(stage);
-  chain.set_tfs(1);
-  chain.set_typical_p(1);
-  chain.set_dry_multiplier(0.1F);
-  chain.set_dry_base(1.1F);
-  chain.set_mirostat_tau(0.5F);
-  chain.set_mirostat_eta(0.5F);
+  chain.mutable_numbers()->insert({{"dry_multiplier", 0.1},
+                                   {"dry_base", 1.1},
+                                   {"dry_allowed_length", 0},
+                                   {"mirostat_tau", 0.5},
+                                   {"mirostat_eta", 0.5}});
   if (mirostat) chain.set_mirostat_mu(9);
   return chain;
 }

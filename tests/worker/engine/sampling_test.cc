@@ -3,8 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
+#include "kernels/samplers/chain.h"
+#include "proto/sampler_table.h"
 #include "tests/worker/engine/engine_fixture.h"
 
 namespace baton {
@@ -32,6 +35,15 @@ std::vector<v1::Submit> SubmitsWithChains() {
   return submits;
 }
 
+TEST(SamplerTableTest, NamesEachSettingOfTheStagesOnce) {
+  std::vector<std::string_view> settings;
+  ChainParams().ForEachNumber(
+      [&](std::string_view name, auto& /*setting*/) { settings.push_back(name); });
+  std::vector<std::string_view> rows;
+  for (const SamplerNumber& number : kSamplerNumbers) rows.push_back(number.name);
+  EXPECT_THAT(rows, testing::UnorderedElementsAreArray(settings));
+}
+
 using SamplingTest = EngineTest;
 
 TEST_F(SamplingTest, ChainsSurviveChunksAndPreemption) {
@@ -51,9 +63,10 @@ TEST_F(SamplingTest, MirostatResumesOnlyFromTheStateThatCameWithTheTokens) {
   Client client(Start());
   v1::Submit submit = SubmitsWithChains()[2];
   // It starts out free, and is all but greedy well before the break.
-  submit.mutable_sampler()->mutable_chain()->set_mirostat_mu(6);
-  submit.mutable_sampler()->mutable_chain()->set_mirostat_tau(0.01F);
-  submit.mutable_sampler()->mutable_chain()->set_mirostat_eta(1);
+  v1::SamplerChain& chain = *submit.mutable_sampler()->mutable_chain();
+  chain.set_mirostat_mu(6);
+  (*chain.mutable_numbers())["mirostat_tau"] = 0.01;
+  (*chain.mutable_numbers())["mirostat_eta"] = 1;
   const v1::SequenceOutput whole = client.Run(submit);
   const int max_tokens = submit.max_tokens();
   submit.set_sequence_id(10);
@@ -65,7 +78,7 @@ TEST_F(SamplingTest, MirostatResumesOnlyFromTheStateThatCameWithTheTokens) {
   submit.set_max_tokens(max_tokens);
   submit.set_sequence_id(11);
   EXPECT_THAT(client.Run(submit).token_ids(), testing::Not(testing::ElementsAreArray(rest)));
-  submit.mutable_sampler()->mutable_chain()->set_mirostat_mu(start.mirostat_mu());
+  chain.set_mirostat_mu(start.mirostat_mu());
   submit.set_sequence_id(12);
   EXPECT_THAT(client.Run(submit).token_ids(), testing::ElementsAreArray(rest));
 }
