@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/descriptor.h"
 #include "proto/check_range.h"
+#include "proto/sampler_chain.h"
 
 namespace baton {
 namespace {
@@ -36,7 +37,7 @@ constexpr std::string_view kBeamFields[] = {"best_of",
                                             "stop_token_ids",
                                             "truncate_prompt_tokens",
                                             "use_beam_search"};
-constexpr std::string_view kOffAtOne[] = {"repetition_penalty", "tfs", "top_p", "typical_p"};
+constexpr std::string_view kOffAtOne[] = {"repetition_penalty", "top_p"};
 
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
@@ -46,11 +47,14 @@ absl::Status Invalid(const Parts&... parts) {
 // Clients send every sampler's default, whether or not their user has touched it.
 bool AsksForNothing(const v1::SamplingParams& params, const FieldDescriptor& field) {
   if (field.is_repeated()) return false;
+  const SamplerNumber* number = FindSamplerNumber(field.name());
+  if (number != nullptr && !number->turns_on) return true;
   if (field.cpp_type() == FieldDescriptor::CPPTYPE_INT32) {
     return v1::SamplingParams::GetReflection()->GetInt32(params, &field) <= 0;
   }
   if (field.cpp_type() != FieldDescriptor::CPPTYPE_FLOAT) return false;
   const float value = v1::SamplingParams::GetReflection()->GetFloat(params, &field);
+  if (number != nullptr) return value == number->unset;
   if (field.name() == "temperature") return value == 0 || value == 1;
   return value == (std::ranges::count(kOffAtOne, field.name()) > 0 ? 1 : 0);
 }

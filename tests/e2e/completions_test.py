@@ -148,6 +148,15 @@ def test_beams_reuse_their_prompt(server: Server) -> None:
     assert 160 <= server.metric("baton_worker_prefill_tokens_total") - before <= 160 + 4 * 10
 
 
+def test_beams_take_the_defaults_that_clients_send_for_samplers(server: Server) -> None:
+    beams = SAMPLED | {"prompt": [7, 8], "use_beam_search": True, "n": 2}
+    defaults = {"dry_multiplier": 0, "dry_base": 1.75, "dry_allowed_length": 2, "tfs": 1}
+    defaults |= {"xtc_threshold": 0.1, "smoothing_curve": 1, "mirostat_mode": 0, "mirostat_tau": 5}
+    assert choices(server, **beams, **defaults) == choices(server, **beams)
+    refusal = server.http.post("/v1/completions", json=beams | {"tfs": 0})
+    assert "tfs cannot be used with use_beam_search" in refusal.json()["error"]["message"]
+
+
 def test_prompt_logprobs_match_transformers_in_every_shape(server: Server, reference: Any) -> None:
     ids = list(TEXT.encode())
     with torch.inference_mode():
