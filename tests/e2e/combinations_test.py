@@ -56,7 +56,9 @@ DEFAULT_SEEDS = "0:7"
 SHARED_PREFIX = random_tokens(40, seed=0)
 MAX_PROMPT_TOKENS = 5 * BLOCK_SIZE
 # A tiny model may finish before its sequences can move. It then gets more to write.
-OUTPUT_LENGTHS = [112, 448, 1792, 3584] if ON_CPU else [896, 3584]
+OUTPUT_LENGTHS = [112, 448, 1792, 3584]
+# One rank on a GPU needs more. Two that share it take turns, and are no faster than a CPU.
+LONE_GPU_OUTPUT_LENGTHS = [896, 3584]
 NUM_SCORED_TOKENS = 48
 # Each byte is a token, and the lengths above are whole numbers of these.
 WORD = "([ab]{2}[01],)"
@@ -238,7 +240,8 @@ def test_a_combination_gives_the_plain_output(seed: int, tmp_path: Path) -> None
     combination = draw(seed)
     print(combination)
     weights = write_weights(combination, tmp_path)
-    for length in OUTPUT_LENGTHS:
+    is_fast = not ON_CPU and combination.ranks == 1
+    for length in LONE_GPU_OUTPUT_LENGTHS if is_fast else OUTPUT_LENGTHS:
         requests = make_requests(combination, length)
         plain = make_worker(combination, weights, length=length, is_tight=False)
         expected = run_plain(plain, requests)
