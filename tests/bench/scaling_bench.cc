@@ -211,6 +211,7 @@ Work DrawWithDry(int length) {
     std::vector<float> scratch(size_t{kChainScratchRows} * kVocabSize);
     const SampleParams params{.position = length};
     ChainParams chain;
+    std::ranges::reverse(chain.order);  // DRY comes before the temperature, which leaves one token.
     chain.dry_multiplier = 1;
     chain.dry_base = 1.75F;
     chain.dry_allowed_length = 2;
