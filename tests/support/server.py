@@ -129,7 +129,13 @@ class Server:
         )
 
     def wait_for_metric(self, name: str, value: float, **labels: str) -> None:
-        wait_until(lambda: self.metric(name, **labels) == value, f"{name} to be {value}")
+        def has_value() -> bool:
+            try:
+                return self.metric(name, **labels) == value
+            except KeyError:  # A counter with labels appears when it first counts.
+                return False
+
+        wait_until(has_value, f"{name} to be {value}")
 
 
 def _wait_for_ready_line(process: subprocess.Popen[bytes], output: Path) -> re.Match[str]:
